@@ -1,0 +1,1 @@
+"""Plans, collectives, and an executor for steps on streams. No attention maths."""

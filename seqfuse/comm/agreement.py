@@ -1,0 +1,71 @@
+"""The size exchange, which also makes sure that all ranks go on, or all raise.
+
+A rank that raised alone would leave the others waiting. So one with bad arguments still takes
+part, and every rank sends a digest of its call. Only if digests differ do the texts travel.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+
+import torch
+import torch.distributed as dist
+
+from seqfuse.comm.group import by_name
+
+SIZES = 2  # every rank sends this many, whatever it called, so that the messages match
+
+
+def exchange_sizes(
+    group_name: str, sizes: Sequence[int], call: Mapping[str, object]
+) -> list[tuple[int, ...]]:
+    """For each of this rank's `sizes`, its value on every rank.
+
+    Raises on every rank if one of them failed, or if an entry of `call` differs between them.
+    """
+    everyone, calls = _exchange(group_name, sizes, {k: str(v) for k, v in call.items()})
+    for rank, other in enumerate(calls):
+        if "failed" in other:
+            kind = TypeError if other["kind"] == "TypeError" else ValueError
+            raise kind(f"on rank {rank}: {other['failed']}")
+    for rank, other in enumerate(calls):
+        for name in (*calls[0], *other):
+            if other.get(name) != calls[0].get(name):
+                raise ValueError(
+                    f"ranks disagree on {name}: rank 0 has {calls[0].get(name)}, "
+                    f"rank {rank} has {other.get(name)}"
+                )
+    return [tuple(row[i] for row in everyone) for i in range(len(sizes))]
+
+
+def report_failure(group_name: str, error: Exception) -> None:
+    """Take part in the size exchange that the other ranks are in, so that they raise `error`."""
+    if dist.is_initialized():
+        _exchange(group_name, (), {"failed": str(error), "kind": type(error).__name__})
+
+
+def _exchange(
+    group_name: str, sizes: Sequence[int], call: dict[str, str]
+) -> tuple[list[list[int]], list[dict[str, str]]]:
+    """Every rank's sizes and, if they are not all the same, every rank's call."""
+    group = by_name(group_name)
+    ranks, text = group.size(), json.dumps(call).encode()
+    digest = int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), signed=True)
+    header = [*sizes, *[0] * (SIZES - len(sizes)), digest, len(text)]
+    flat = _from_everyone(group, header, [len(header)] * ranks)
+    headers = [flat[rank * len(header) : (rank + 1) * len(header)] for rank in range(ranks)]
+    if all(other[SIZES] == digest for other in headers):
+        return headers, []
+    lengths = [other[SIZES + 1] for other in headers]
+    texts = iter(_from_everyone(group, list(text), lengths))
+    return headers, [json.loads(bytes(next(texts) for _ in range(n))) for n in lengths]
+
+
+def _from_everyone(group: dist.ProcessGroup, values: list[int], counts: list[int]) -> list[int]:
+    # On the CPU where the group can (as "cpu:gloo,cuda:nccl" does): that needs no device sync.
+    kinds = [pair.split(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    device = "cpu" if "cpu" in kinds else kinds[0]
+    sent = torch.tensor(values * len(counts), dtype=torch.int64, device=device)
+    received = sent.new_empty(sum(counts))
+    dist.all_to_all_single(received, sent, counts, [len(values)] * len(counts), group)
+    return received.tolist()

@@ -1,0 +1,201 @@
+"""Differentiable collectives that survive `torch.compile`, all on one all-to-all.
+
+It is the only collective that takes uneven and empty pieces on both NCCL and gloo.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from seqfuse.comm.agreement import exchange_sizes, report_failure
+from seqfuse.comm.group import Group, by_name, name_of, rank_and_size
+from seqfuse.layout.shards import chunk_sizes
+
+
+@torch.library.custom_op("seqfuse::all_to_all", mutates_args=())
+def all_to_all_rows(
+    x: Tensor, send: Sequence[int], receive: Sequence[int], group: str, verify: bool
+) -> Tensor:
+    """Send `send[r]` rows of `x` to rank r, and stack the `receive[r]` rows that come from it.
+
+    `verify` first makes sure that all ranks hold the same shape.
+    """
+    if verify:
+        exchange_sizes(group, (), {"the shape of the shards": x.shape, "dtype": x.dtype})
+    out = x.new_empty((sum(receive), *x.shape[1:]))
+    row = math.prod(x.shape[1:])
+    counts = [n * row for n in receive], [n * row for n in send]
+    dist.all_to_all_single(out.view(-1), x.contiguous().view(-1), *counts, by_name(group))
+    return out
+
+
+@all_to_all_rows.register_fake
+def _(x: Tensor, send: Sequence[int], receive: Sequence[int], group: str, verify: bool) -> Tensor:
+    return x.new_empty((sum(receive), *x.shape[1:]))
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, ctx.send, ctx.receive, ctx.group, _ = inputs
+
+
+def _send_back(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return all_to_all_rows(grad, ctx.receive, ctx.send, ctx.group, False), None, None, None, None
+
+
+all_to_all_rows.register_autograd(_send_back, setup_context=_remember)
+
+
+def all_gather(
+    x: Tensor, dim: int, sizes: Sequence[int], group: str, verify: bool = False
+) -> Tensor:
+    """Join the ranks' shards along `dim`. Its gradient is a reduce-scatter."""
+    rows = x.movedim(dim, 0)
+    copies = rows.expand(len(sizes), *rows.shape).flatten(0, 1)
+    whole: Tensor = all_to_all_rows(copies, [rows.shape[0]] * len(sizes), sizes, group, verify)
+    return whole.movedim(0, dim).contiguous()
+
+
+def own_shard(x: Tensor, dim: int, sizes: Sequence[int], group: str) -> Tensor:
+    rank = rank_and_size(group)[0]
+    shard = x.narrow(dim, sum(sizes[:rank]), sizes[rank])
+    return shard.clone(memory_format=torch.contiguous_format)  # a view would keep all of x alive
+
+
+def all_reduce(x: Tensor, group: str) -> Tensor:
+    """The sum over the ranks, with the same bits on each: a reduce-scatter, then a gather."""
+    rank, ranks = rank_and_size(group)
+    sizes = chunk_sizes(x.numel(), ranks)
+    pieces = all_to_all_rows(x.flatten(), sizes, [sizes[rank]] * ranks, group, False)
+    return all_gather(pieces.view(ranks, sizes[rank]).sum(0), 0, sizes, group).view(x.shape)
+
+
+def swap_shards(x: Tensor, scatter_dim: int, gather_dim: int, group: str) -> Tensor:
+    """Send equal piece r of `scatter_dim` to rank r, and join the arrivals along `gather_dim`."""
+    ranks = rank_and_size(group)[1]
+    pieces = x.unflatten(scatter_dim, (ranks, x.shape[scatter_dim] // ranks)).movedim(
+        scatter_dim, 0
+    )
+    arrived: Tensor = all_to_all_rows(pieces, [1] * ranks, [1] * ranks, group, False)
+    return arrived.movedim(0, gather_dim).flatten(gather_dim, gather_dim + 1).contiguous()
+
+
+class SplitForward(torch.autograd.Function):
+    """Keeps this rank's shard. Backward gathers the shards' gradients and scales them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, dim: int, sizes: tuple[int, ...], group: str, factor: float
+    ) -> Tensor:
+        ctx.layout, ctx.factor = (dim, sizes, group), factor
+        return own_shard(x, dim, sizes, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return all_gather(grad * ctx.factor, *ctx.layout), None, None, None, None
+
+
+class GatherForward(torch.autograd.Function):
+    """Gathers the shards. Backward keeps this rank's part of its own gradient and scales it."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, dim: int, sizes: tuple[int, ...], group: str, factor: float
+    ) -> Tensor:
+        ctx.layout, ctx.factor = (dim, sizes, group), factor
+        return all_gather(x, dim, sizes, group).detach()  # not a view, so it may be changed
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return own_shard(grad, *ctx.layout) * ctx.factor, None, None, None, None
+
+
+class ReduceBackward(torch.autograd.Function):
+    """The identity. Backward sums the ranks' gradients and scales the sum."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: str, factor: float) -> Tensor:
+        ctx.group, ctx.factor = group, factor
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return all_reduce(grad * ctx.factor, ctx.group), None, None
+
+
+def split(x: Tensor, dim: int, group: Group = None, sizes: Sequence[int] | None = None) -> Tensor:
+    """This rank's shard of `x`, which every rank holds whole.
+
+    Backward gathers the gradient and divides it by the number of ranks. If every rank computes the
+    same loss after `gather`, the mean over ranks of any parameter's gradient is then the
+    single-device one.
+
+    Args:
+        sizes: each rank's length along `dim`. By default they are those of `torch.chunk`, so the
+            last shards may be shorter or empty.
+    """
+    name = name_of(group)
+    dim, ranks = checked_axis(x, dim), rank_and_size(name)[1]
+    sizes = chunk_sizes(x.shape[dim], ranks) if sizes is None else checked_sizes(sizes, ranks)
+    if sum(sizes) != x.shape[dim]:
+        raise ValueError(f"sizes {sizes} must add up to {x.shape[dim]}, the length of dim {dim}")
+    shard: Tensor = SplitForward.apply(x, dim, sizes, name, 1 / ranks)
+    return shard
+
+
+def gather(x: Tensor, dim: int, group: Group = None, sizes: Sequence[int] | None = None) -> Tensor:
+    """The ranks' shards, joined along `dim`, on every rank.
+
+    Backward sums the ranks' gradients and keeps this rank's part.
+
+    Args:
+        sizes: each rank's length along `dim`. Without them they are exchanged first; under
+            `torch.compile` the shards must then be equal.
+    """
+    name = name_of(group)
+    rank, ranks = rank_and_size(name)
+    if sizes is not None:
+        dim, sizes = checked_axis(x, dim), checked_sizes(sizes, ranks)
+        if sizes[rank] != x.shape[dim]:
+            raise ValueError(
+                f"sizes {sizes} give rank {rank} {sizes[rank]}, but x has {x.shape[dim]}"
+            )
+        return all_gather(x, dim, sizes, name)
+    if torch.compiler.is_compiling():
+        dim = checked_axis(x, dim)
+        return all_gather(x, dim, [x.shape[dim]] * ranks, name, verify=True)
+    try:
+        dim = checked_axis(x, dim)
+    except (TypeError, ValueError) as error:
+        report_failure(name, error)
+        raise
+    call = {"dim": dim, "the shape of x": shape_around(x.shape, dim), "the dtype of x": x.dtype}
+    return all_gather(x, dim, exchange_sizes(name, [x.shape[dim]], call)[0], name)
+
+
+def shape_around(shape: Sequence[int], dim: int) -> str:
+    """A shard's shape without its own length, which may differ between ranks: `[2, *, 64]`."""
+    return "[" + ", ".join("*" if axis == dim else str(n) for axis, n in enumerate(shape)) + "]"
+
+
+def checked_axis(x: Tensor, dim: int, name: str = "dim") -> int:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x must be a tensor, got {type(x).__name__}")
+    if isinstance(dim, bool) or not isinstance(dim, int):
+        raise TypeError(f"{name} must be an int, got {dim!r}")
+    if not -x.dim() <= dim < x.dim():
+        raise ValueError(f"{name} must be an axis of a tensor with {x.dim()} axes, got {dim}")
+    return dim % x.dim()
+
+
+def checked_sizes(sizes: Sequence[int], ranks: int, name: str = "sizes") -> tuple[int, ...]:
+    if not isinstance(sizes, (list, tuple)) or not all(
+        isinstance(size, (int, torch.SymInt)) for size in sizes
+    ):
+        raise TypeError(f"{name} must be a list or tuple of ints, got {sizes!r}")
+    if len(sizes) != ranks or any(size < 0 for size in sizes):
+        raise ValueError(f"{name} must be {ranks} lengths of at least 0, one per rank, got {sizes}")
+    return tuple(sizes)

@@ -1,0 +1,130 @@
+"""Runs a list of compute steps and exchanges on two lanes.
+
+On a GPU, lane 0 is the caller's stream, lane 1 is a second stream, and exchanges run on the
+process group's own. On a CPU both lanes are the calling thread. Whatever two lanes or an exchange
+share is allocated before `run` and kept until it returns, so no tensor needs `record_stream`.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Exchange:
+    """An all-to-all between two flat buffers. Counts are elements, one for each rank."""
+
+    send: Tensor
+    receive: Tensor
+    send_counts: list[int]
+    receive_counts: list[int]
+
+
+@dataclass(frozen=True)
+class Compute:
+    lane: int
+    name: str
+    run: Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Start:
+    """The exchange begins once the lane's work so far is done."""
+
+    lane: int
+    name: str
+    exchange: Exchange
+
+
+@dataclass(frozen=True)
+class Wait:
+    """The lane goes on once the exchange is done."""
+
+    lane: int
+    name: str
+    exchange: Exchange
+
+
+@dataclass(frozen=True)
+class Follow:
+    """The lane goes on once the other lane's work so far is done: a fork or a join."""
+
+    lane: int
+    name: str
+
+
+Step = Compute | Start | Wait | Follow
+
+
+class Pending(Protocol):
+    def wait(self) -> object: ...
+
+
+class Runtime:
+    """What the executor needs of a device and a process group."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self.group = group
+
+    def on(self, lane: int) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def follow(self, lane: int) -> None:
+        """One thread runs both lanes, so they are always in order."""
+
+    def start(self, exchange: Exchange) -> Pending:
+        # The group's stream waits for the current one here, and `wait` does the reverse.
+        work: Pending = dist.all_to_all_single(
+            exchange.receive,
+            exchange.send,
+            exchange.receive_counts,
+            exchange.send_counts,
+            self.group,
+            async_op=True,
+        )
+        return work
+
+
+class CudaRuntime(Runtime):
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        super().__init__(group)
+        caller = torch.cuda.current_stream(device)
+        self.streams = (caller, _second_stream(caller))
+
+    def on(self, lane: int) -> contextlib.AbstractContextManager[object]:
+        return torch.cuda.stream(self.streams[lane])
+
+    def follow(self, lane: int) -> None:
+        self.streams[lane].wait_stream(self.streams[1 - lane])
+
+
+@functools.cache
+def _second_stream(caller: Any) -> torch.cuda.Stream:
+    """Always the same one, since the allocator keeps a pool of memory for each stream."""
+    return torch.cuda.Stream(caller.device)
+
+
+def runtime_for(group: dist.ProcessGroup, device: torch.device) -> Runtime:
+    return CudaRuntime(group, device) if device.type == "cuda" else Runtime(group)
+
+
+def run(steps: Sequence[Step], runtime: Runtime) -> None:
+    """Issue the steps in order. Every rank must list the same exchanges in the same order."""
+    pending: dict[Exchange, Pending] = {}
+    for step in steps:
+        with runtime.on(step.lane):
+            match step:
+                case Compute():
+                    step.run()
+                case Start():
+                    pending[step.exchange] = runtime.start(step.exchange)
+                case Wait():
+                    pending.pop(step.exchange).wait()
+                case Follow():
+                    runtime.follow(step.lane)

@@ -1,0 +1,93 @@
+"""Process groups by name, since a name is what a `torch.library` op can take."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+Group = dist.ProcessGroup | DeviceMesh | None
+WORLD = ""
+STRATEGIES = ("auto", "heads")
+
+
+def process_group(group: Group) -> dist.ProcessGroup | None:
+    """The process group that a `group` argument stands for; None is the world."""
+    if isinstance(group, DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(
+                f"group must be a 1-D DeviceMesh, got {group.ndim} axes: pass one, as in mesh['sp']"
+            )
+        return group.get_group()
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise TypeError(
+            "group must be a process group that this rank belongs to, a 1-D DeviceMesh or None, "
+            f"got {type(group).__name__}"
+        )
+    return group
+
+
+def name_of(group: Group) -> str:
+    resolved = process_group(group)
+    return WORLD if resolved is None else resolved.group_name
+
+
+def by_name(name: str) -> dist.ProcessGroup:
+    if not dist.is_initialized():
+        raise ValueError(
+            "there is no process group: call torch.distributed.init_process_group (under "
+            "torchrun) first, or leave `parallel` as None to run on one device"
+        )
+    c10d: Any = dist.distributed_c10d
+    return c10d.group.WORLD if name == WORLD else c10d._resolve_process_group(name)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def rank_and_size(name: str) -> tuple[int, int]:
+    """This rank's number within the group, and the number of ranks."""
+    group = by_name(name)
+    return group.rank(), group.size()
+
+
+@dataclass(frozen=True, eq=False)
+class SequenceParallel:
+    """Says that a layer's input is one shard of the sequence, and how to attend across shards.
+
+    Args:
+        group: a process group, a 1-D DeviceMesh, or None for the world.
+        dim: the sharded axis of the input; the first grid axis is 1.
+        strategy: `"heads"` trades sequence shards for head shards in an all-to-all, and back.
+            `"auto"` means `"heads"`.
+        chunks: the most pieces that the exchange is pipelined in; a piece has at least one head
+            per rank. None chooses, and 1 turns overlap off.
+
+    Example:
+        >>> SequenceParallel(dim=2, chunks=4)
+        SequenceParallel(group=None, dim=2, strategy='auto', chunks=4)
+    """
+
+    group: Group = None
+    dim: int = 1
+    strategy: str = "auto"
+    chunks: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in (
+            ("dim", self.dim),
+            ("chunks", 1 if self.chunks is None else self.chunks),
+        ):
+            if isinstance(value, bool) or not isinstance(value, int):
+                raise TypeError(f"{name} must be an int, got {value!r}")
+            if value < 1:
+                raise ValueError(f"{name} must be at least 1, got {value}")
+        if self.strategy not in STRATEGIES:
+            raise ValueError(f"strategy must be one of {STRATEGIES}, got {self.strategy!r}")
+        object.__setattr__(self, "_group_name", name_of(self.group))
+
+    @property
+    def group_name(self) -> str:
+        return self._group_name  # type: ignore[attr-defined]
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "SequenceParallel":
+        return self  # it is immutable, and a process group cannot be copied

@@ -1,0 +1,1 @@
+"""Other projects' names and arguments, mapped onto `seqfuse.nn` and the ops."""

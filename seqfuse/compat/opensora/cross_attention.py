@@ -1,0 +1,44 @@
+"""Open-Sora's cross attention."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from seqfuse.comm.collectives import ReduceBackward
+from seqfuse.comm.group import rank_and_size
+from seqfuse.compat.opensora.communication import current_parallel
+from seqfuse.nn.cross_attention import CrossAttention
+from seqfuse.ops import checks
+
+
+class MultiHeadCrossAttention(CrossAttention):
+    """`seqfuse.nn.CrossAttention` under Open-Sora's names."""
+
+    def __init__(
+        self, d_model: int, num_heads: int, attn_drop: float = 0.0, proj_drop: float = 0.0
+    ) -> None:
+        checks.head_size("d_model", d_model, num_heads)
+        super().__init__(d_model, num_heads)
+        self.d_model = d_model
+        self.attn_drop, self.proj_drop = nn.Dropout(attn_drop), nn.Dropout(proj_drop)
+
+    def forward(
+        self, x: Tensor, cond: Tensor, mask: Tensor | Sequence[int] | None = None
+    ) -> Tensor:
+        """`mask` holds each sample's number of rows in `cond`, which is packed or `[B, L, C]`."""
+        y: Tensor = self.proj_drop(self.attend(x, cond, mask, self.attn_drop.p, ("cond", "mask")))
+        return y
+
+
+class SeqParallelMultiHeadCrossAttention(MultiHeadCrossAttention):
+    """For a shard of x. Nothing travels in forward; `cond` gets its complete gradient."""
+
+    def forward(
+        self, x: Tensor, cond: Tensor, mask: Tensor | Sequence[int] | None = None
+    ) -> Tensor:
+        parallel = current_parallel()
+        checks.tokens("cond", cond, self.context_dim)
+        if parallel is not None and cond.requires_grad:
+            group = parallel.group_name
+            cond = ReduceBackward.apply(cond, group, 1 / rank_and_size(group)[1])
+        return super().forward(x, cond, mask)

@@ -1,0 +1,1 @@
+"""Triton kernels, their launchers and tile tables. No autograd, no ranks."""

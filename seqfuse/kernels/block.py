@@ -1,0 +1,93 @@
+"""QKV projection, norm, RoPE, attention and output projection of short groups in one launch.
+
+A program takes a tile of whole groups through every head, then projects the result. Attention's
+output passes through memory, where training needs it anyway: an accumulator for the projection
+would not fit the registers, and atomics across heads would move more than the layer does.
+"""
+
+import triton.language as tl
+from torch import Tensor
+
+from seqfuse.kernels import operands, short
+from seqfuse.kernels.language import kernel, rounded
+from seqfuse.kernels.launch import launch
+from seqfuse.kernels.linear import project
+from seqfuse.kernels.operands import (
+    GroupTables,
+    HeadShape,
+    Linear,
+    Strided,
+    Transform,
+    optional,
+    strided,
+)
+from seqfuse.kernels.qkv import project_qkv
+from seqfuse.kernels.short import attend_packed
+from seqfuse.kernels.tiles import Tile
+from seqfuse.kernels.tokens import address, packed_groups
+from seqfuse.layout.spec import Spec
+
+
+@kernel("samples", "groups", "longest", "heads")
+def block_forward(
+    X: Strided,
+    qkv_layer: Linear,
+    out_layer: Linear,
+    Y: Strided,
+    raw_q: Strided,
+    raw_k: Strided,
+    V: Strided,
+    lse: Strided,
+    out: Strided,
+    how: Transform,
+    tables: GroupTables,
+    shape: HeadShape,
+    scale: tl.tensor,
+    samples: tl.tensor,
+    groups: tl.tensor,
+    longest: tl.tensor,
+    heads: tl.tensor,
+    CAUSAL: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    tile = packed_groups(tables, tl.program_id(0), samples, groups, longest, ROWS)
+    tokens = tile.tokens
+    for head in tl.range(0, heads, disable_licm=True):  # hoisted addresses would spill
+        q, k, v = project_qkv(
+            X, qkv_layer, raw_q, raw_k, V, how, tokens, head, shape, PRECISION, STEP
+        )
+        attend_packed(q, k, v, out, lse, tile, head, shape, scale, CAUSAL, PRECISION)
+
+    tl.debug_barrier()  # each thread goes on to read rows that others stored
+    source, target = address(out, tokens, 0), address(Y, tokens, 0)[:, None]
+    for first in tl.range(0, out_layer.OUTPUTS, COLUMNS):
+        feature = (first + tl.arange(0, COLUMNS))[None, :]
+        y = project(source, tokens.valid, out_layer, feature, PRECISION, STEP)
+        mask = tokens.valid[:, None] & (feature < out_layer.OUTPUTS)
+        tl.store(target + feature, rounded(y, Y.data.dtype.element_ty), mask=mask)
+
+
+def forward(
+    x: Tensor,
+    qkv_layer: tuple[Tensor, Tensor | None],
+    out_layer: tuple[Tensor, Tensor | None],
+    y: Tensor,
+    saved: tuple[Tensor, Tensor, Tensor, Tensor] | None,
+    out: Tensor,
+    spec: Spec,
+    tile: Tile,
+) -> None:
+    """Fill `y` and the contiguous `out`; for training also `saved`: raw q and k, v and lse."""
+    launch(
+        block_forward,
+        tile,
+        short.tile_count(x.shape[0], spec.groups, tile),
+        strided(x[:, :, None]),
+        operands.linear_layer(*qkv_layer),
+        operands.linear_layer(*out_layer),
+        *map(optional, (y[:, :, None], *(saved or (None,) * 4), out)),
+        *short.shared_arguments(out, spec),
+    )

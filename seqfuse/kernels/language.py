@@ -1,0 +1,64 @@
+"""Decorators and primitives that mean the same compiled and under Triton's interpreter."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import triton
+import triton.language as tl
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+LOG2_E = tl.constexpr(1.4426950408889634)
+LN_2 = tl.constexpr(0.6931471805599453)
+
+
+def kernel(*counts: str) -> Callable[[Callable[..., None]], Any]:
+    """`triton.jit`. The arguments named in `counts` never cause another compilation."""
+    return lambda function: triton.jit(function, do_not_specialize=counts)
+
+
+def device(function: F) -> F:
+    """A function that kernels call.
+
+    The interpreter runs it as plain Python: its own wrapper would patch all of `tl` on each call.
+    """
+    return function if INTERPRETED else cast(F, triton.jit(function))
+
+
+@device
+def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`x` as `dtype`, rounded to nearest even."""
+    if INTERPRETED:
+        if dtype == tl.bfloat16 and x.dtype == tl.float32:  # the interpreter's cast truncates
+            bits = x.to(tl.uint32, bitcast=True)
+            bits = tl.where(x == x, bits + 0x7FFF + ((bits >> 16) & 1), 0x7FC00000)
+            x = (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return x.to(dtype)
+
+
+@device
+def widened(x: tl.tensor) -> tl.tensor:
+    """`x` as float32."""
+    if INTERPRETED:
+        if x.dtype == tl.bfloat16:  # far quicker than the interpreter's cast
+            x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return x.to(tl.float32)
+
+
+@device
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """`acc + a @ b` in float32; `acc` may be None. `PRECISION` concerns float32 operands only."""
+    if INTERPRETED:  # it would multiply the bit patterns of bf16
+        a, b = widened(a), widened(b)
+    return tl.dot(a, b, acc, input_precision=PRECISION)
+
+
+@device
+def zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    return tl.full((ROWS, COLUMNS), 0.0, tl.float32)
+
+
+@device
+def blocks(count: tl.tensor, size: tl.tensor) -> tl.tensor:
+    return (count + size - 1) // size

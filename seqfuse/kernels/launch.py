@@ -1,0 +1,103 @@
+"""The one place where a tile is chosen and a kernel is launched."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+from triton.runtime.errors import OutOfResources
+
+from seqfuse.kernels.language import INTERPRETED
+from seqfuse.kernels.operands import power_of_two
+from seqfuse.kernels.tiles import Problem, Tile, default_tile
+
+# Without a GPU, the kernels take the paths that they would take on an H100.
+H100_ARCH, H100_PROCESSORS = 90, 132
+# Longer groups all run best on the same tile.
+LONGEST_BUCKET = 4096
+
+
+class Launcher:
+    """Chooses tiles and runs kernels. Subclasses compile without running, or try other tiles."""
+
+    def arch(self, device: torch.device) -> int:
+        return _cuda_device(device)[0] if device.type == "cuda" else H100_ARCH
+
+    def tile(self, problem: Problem) -> Tile:
+        return default_tile(problem)
+
+    def run(self, kernel: Any, tile: Tile, programs: int, arguments: tuple[Any, ...]) -> None:
+        """Raises `OutOfResources` if the tile does not fit."""
+        device = arguments[0].data.device
+        # Triton launches on the current device, not on the tensors'. The interpreter computes
+        # with numpy, which would warn about the infinities that a softmax relies on.
+        with numpy.errstate(all="ignore") if INTERPRETED else torch.cuda.device(device):
+            kernel[(programs,)](*arguments, **tile_arguments(tile))
+
+
+_launcher = Launcher()
+
+
+@contextlib.contextmanager
+def using(launcher: Launcher) -> Iterator[None]:
+    """Send every launch of this process through `launcher`, backward's included."""
+    global _launcher
+    before, _launcher = _launcher, launcher
+    try:
+        yield
+    finally:
+        _launcher = before
+
+
+def choose_tile(kernel: str, like: Tensor, length: int = 0, indirect: bool = False) -> Tile:
+    """The tile for activations `like`, whose longest group has `length` tokens."""
+    head_dim = like.shape[3] if like.dim() == 4 else 0
+    bucket = min(power_of_two(length), LONGEST_BUCKET)
+    arch = _launcher.arch(like.device)
+    return _launcher.tile(Problem(kernel, arch, like.itemsize, head_dim, bucket, indirect))
+
+
+def launch(kernel: Any, tile: Tile, programs: int, *arguments: Any) -> None:
+    """Run `programs` programs, on a smaller pipeline if that of `tile` does not fit the GPU.
+
+    The grid has one axis, since the other two stop at 65,535.
+    """
+    while programs:
+        try:
+            _launcher.run(kernel, tile, programs, arguments)
+            return
+        except OutOfResources:
+            smaller = tile.smaller()
+            if smaller is None:
+                raise
+            tile = smaller
+
+
+@functools.cache
+def tile_arguments(tile: Tile) -> dict[str, int]:
+    sizes = {"ROWS": tile.rows, "COLUMNS": tile.columns, "STEP": tile.step}
+    options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
+    return {name: size for name, size in sizes.items() if size} | options
+
+
+def precision(like: Tensor) -> str:
+    """How a dot multiplies float32 operands: in TF32 only where torch's own matmul would."""
+    tf32 = like.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if tf32 and like.device.type != "cpu" else "ieee"
+
+
+def processors(device: torch.device) -> int:
+    return _cuda_device(device)[1] if device.type == "cuda" else H100_PROCESSORS
+
+
+def ceil_div(count: int, size: int) -> int:
+    return (count + size - 1) // size
+
+
+@functools.cache
+def _cuda_device(device: torch.device) -> tuple[int, int]:
+    properties = torch.cuda.get_device_properties(device)
+    return properties.major * 10 + properties.minor, properties.multi_processor_count

@@ -1,0 +1,97 @@
+"""Compile what the launchers would launch, for a GPU that need not be there."""
+
+import contextlib
+import re
+import subprocess
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.errors import OutOfResources
+
+from seqfuse.kernels.language import INTERPRETED
+from seqfuse.kernels.launch import Launcher, tile_arguments, using
+from seqfuse.kernels.tiles import Tile, shared_bytes
+
+TENSOR_MEMORY_COLUMNS = 512  # of sm_100, which keeps its accumulators there
+
+
+@dataclass(frozen=True)
+class MachineCode:
+    """What the compiler made of one launch."""
+
+    kernel: str
+    tile: Tile
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+    sass: str
+
+    @property
+    def instructions(self) -> Counter[str]:
+        """How often each opcode occurs, with its modifiers: `LDG.E.128`."""
+        return Counter(re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)", self.sass))
+
+
+class Compiler(Launcher):
+    """Compiles each launch on meta tensors, alignment hints included, and runs nothing."""
+
+    def __init__(self, arch: int) -> None:
+        self._arch = arch
+        self._code: dict[str, MachineCode] = {}
+        self.launches: list[MachineCode] = []
+
+    def arch(self, device: torch.device) -> int:
+        return self._arch
+
+    def run(self, kernel: Any, tile: Tile, programs: int, arguments: tuple[Any, ...]) -> None:
+        compiled = kernel.warmup(*arguments, grid=(programs,), **tile_arguments(tile))
+        for needed, limit, name in (
+            (compiled.metadata.shared, shared_bytes(self._arch), "shared memory"),
+            (compiled.metadata.tmem_size or 0, TENSOR_MEMORY_COLUMNS, "tensor memory"),
+        ):
+            if needed > limit:
+                raise OutOfResources(needed, limit, name)
+        if compiled.hash not in self._code:
+            self._code[compiled.hash] = _disassemble(compiled, tile)
+        self.launches.append(self._code[compiled.hash])
+
+    # What Triton asks of a driver in order to compile. It keeps its kernels by device.
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self._arch, 32)
+
+    def get_current_device(self) -> str:
+        return f"sm_{self._arch}"
+
+    def get_current_stream(self, device: object = None) -> int:
+        return 0
+
+
+@contextlib.contextmanager
+def compiling(compiler: Compiler) -> Iterator[list[MachineCode]]:
+    """Within the block, launches are compiled and listed. Pass meta tensors to the launchers."""
+    if INTERPRETED:
+        raise RuntimeError("kernels cannot be compiled under TRITON_INTERPRET=1: unset it")
+    triton.runtime.driver.set_active(compiler)
+    try:
+        with using(compiler):
+            yield compiler.launches
+    finally:
+        triton.runtime.driver.set_active(None)  # the real driver is then looked up on demand
+
+
+def _disassemble(compiled: Any, tile: Tile) -> MachineCode:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
+        text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    usage = {name: int(value) for name, value in re.findall(r"\b(REG|STACK):(\d+)", text)}
+    shared = compiled.metadata.shared
+    return MachineCode(compiled.name, tile, usage["REG"], usage["STACK"], shared, text)

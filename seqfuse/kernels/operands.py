@@ -1,0 +1,135 @@
+"""Tensors and tables as kernel arguments: a pointer with its strides, in one named tuple.
+
+Upper-case fields are compile-time constants. A field or operand that is None compiles to nothing.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import triton.language as tl
+from torch import Tensor
+
+from seqfuse.layout.groups import Groups
+from seqfuse.layout.spec import Spec
+
+constant: Any = functools.cache(tl.constexpr)
+
+
+def power_of_two(n: int) -> int:
+    """The smallest power of two that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def head_parts(head_dim: int) -> tuple[int, ...]:
+    """Widths of the one or two tiles that hold a head: 72 is 64 + 16, not 128.
+
+    A tile is a power of two, and at least the 16 columns that a dot needs.
+    """
+    whole = max(16, power_of_two(head_dim))
+    main = whole // 2
+    tail = max(16, power_of_two(head_dim - main))
+    return (main, tail) if main + tail < whole else (whole,)
+
+
+class HeadShape(NamedTuple):
+    DIM: Any
+    PARTS: Any  # (first column, end) of each tile
+
+
+@functools.cache
+def head_shape(head_dim: int) -> HeadShape:
+    widths = head_parts(head_dim)
+    starts = (0, *widths[:-1])
+    parts = tuple((constant(s), constant(s + w)) for s, w in zip(starts, widths, strict=True))
+    return HeadShape(constant(head_dim), parts)
+
+
+class Strided(NamedTuple):
+    """A tensor `[B, tokens, heads, ...]` whose last axis, if any, is dense."""
+
+    data: Any
+    sample_stride: Any
+    token_stride: Any
+    head_stride: Any
+    # Divides every stride. Triton by itself learns only whether 16 does, and would read heads
+    # of 72 two bytes at a time.
+    ALIGN: Any
+
+
+def strided(tensor: Tensor) -> Strided:
+    """An axis of size 1 is broadcast."""
+    shape, strides = tensor.shape, tensor.stride()
+    steps = [0 if shape[axis] == 1 else strides[axis] for axis in range(3)]
+    return Strided(tensor, steps[0], steps[1], steps[2], constant(math.gcd(8, *steps)))
+
+
+def optional(tensor: Tensor | None) -> Strided | None:
+    return None if tensor is None else strided(tensor)
+
+
+def dense_rows(tensor: Tensor) -> Tensor:
+    """`tensor`, copied only if its last axis is not dense."""
+    return tensor if tensor.stride(-1) == 1 or tensor.shape[-1] == 1 else tensor.contiguous()
+
+
+class Linear(NamedTuple):
+    """A layer's weight `[OUTPUTS, INPUTS]` and bias."""
+
+    weight: Any
+    bias: Any
+    OUTPUTS: Any
+    INPUTS: Any
+    OUTPUT_STRIDE: Any
+    INPUT_STRIDE: Any
+
+
+def linear_layer(weight: Tensor, bias: Tensor | None) -> Linear:
+    sizes = map(constant, (*weight.shape, *weight.stride()))
+    return Linear(weight, None if bias is None else bias.contiguous(), *sizes)
+
+
+class GroupTables(NamedTuple):
+    """See `Groups` and `KeyRanges`."""
+
+    rows: Any
+    offsets: Any
+    lengths: Any
+    starts: Any
+
+
+def query_tables(groups: Groups) -> GroupTables:
+    return GroupTables(groups.rows, groups.offsets, None, None)
+
+
+def key_tables(spec: Spec) -> GroupTables:
+    groups, ranges = spec.key_groups, spec.key_ranges
+    if ranges is None:
+        return query_tables(groups)
+    return GroupTables(groups.rows, groups.offsets, ranges.lengths, ranges.starts)
+
+
+class RopeTables(NamedTuple):
+    cos: Any
+    sin: Any
+    entries: Any
+    WIDTH: Any
+    HALVES: Any
+
+
+class Transform(NamedTuple):
+    """What happens to q and k before attention."""
+
+    q_norm: Any
+    k_norm: Any
+    eps: Any
+    rope: Any
+
+
+def transform(spec: Spec) -> Transform:
+    rope = None
+    if (rotary := spec.rotary) is not None:
+        width, halves = constant(rotary.cos.shape[-1]), constant(int(rotary.halves))
+        rope = RopeTables(strided(rotary.cos), strided(rotary.sin), rotary.entries, width, halves)
+    q_norm, k_norm = (None if w is None else w.contiguous() for w in (spec.q_norm, spec.k_norm))
+    return Transform(q_norm, k_norm, float(spec.norm_eps), rope)

@@ -1,0 +1,159 @@
+"""Attention for groups of any length: a program keeps a tile of queries and streams the keys.
+
+q and k arrive normalised and rotated, since a key is read once for every tile of queries.
+"""
+
+import triton.language as tl
+from torch import Tensor
+
+from seqfuse.kernels import operands
+from seqfuse.kernels.head import (
+    Head,
+    accumulate,
+    all_dots,
+    load_head,
+    scaled,
+    store_head,
+    zero_head,
+)
+from seqfuse.kernels.language import LN_2, LOG2_E, blocks, device, kernel
+from seqfuse.kernels.launch import ceil_div, choose_tile, launch, precision
+from seqfuse.kernels.operands import GroupTables, HeadShape, Strided, strided
+from seqfuse.kernels.tokens import Span, address, find_group, members
+from seqfuse.layout.spec import Spec
+
+COUNTS = ("groups", "longest_q", "longest_k", "heads", "heads_per_key")
+
+
+@device
+def locate(
+    program: tl.tensor, groups: tl.tensor, heads: tl.tensor, longest: tl.tensor, ROWS: tl.constexpr
+) -> tl.tuple:
+    """(sample, group, head, tile). Neighbours share a group and a head, and so the L2 cache."""
+    tiles = blocks(longest, ROWS)
+    unit = program // tiles
+    return unit // heads // groups, unit // heads % groups, unit % heads, program % tiles
+
+
+@device
+def key_limits(
+    first: tl.tensor, keys: tl.tensor, CAUSAL: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr
+) -> tl.tuple:
+    """For queries from `first` on: where the blocks that need no mask end, and where all do."""
+    unmasked, end = keys, keys
+    if CAUSAL:
+        unmasked, end = tl.minimum(keys, first + 1), tl.minimum(keys, first + ROWS)
+    return unmasked // STEP * STEP, end
+
+
+@device
+def load_keys(
+    K: Strided,
+    V: Strided,
+    tables: GroupTables,
+    span: Span,
+    index: tl.tensor,
+    head: tl.tensor,
+    shape: HeadShape,
+    MASKED: tl.constexpr,
+) -> tl.tuple:
+    valid = tl.full(index.shape, 1, tl.int1)
+    if MASKED:
+        valid = index < span.length
+    tokens = members(tables, span, index, valid)
+    return load_head(K, tokens, head, shape), load_head(V, tokens, head, shape)
+
+
+@device
+def visible(query: tl.tensor, key: tl.tensor, keys: tl.tensor, CAUSAL: tl.constexpr) -> tl.tensor:
+    allowed = key[None, :] < keys
+    if CAUSAL:
+        allowed &= key[None, :] <= query[:, None]
+    return allowed
+
+
+@kernel(*COUNTS)
+def streaming_forward(
+    Q: Strided,
+    K: Strided,
+    V: Strided,
+    out: Strided,
+    lse: Strided,
+    q_tables: GroupTables,
+    k_tables: GroupTables,
+    shape: HeadShape,
+    scale: tl.tensor,
+    groups: tl.tensor,
+    longest_q: tl.tensor,
+    longest_k: tl.tensor,
+    heads: tl.tensor,
+    heads_per_key: tl.tensor,
+    CAUSAL: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    sample, group, head, tile = locate(tl.program_id(0), groups, heads, longest_q, ROWS)
+    if CAUSAL:  # the last queries have the most keys, so they start first
+        tile = blocks(longest_q, ROWS) - 1 - tile
+    queries = find_group(q_tables, sample, group, longest_q)
+    if tile * ROWS >= queries.length:
+        return
+    keys = find_group(k_tables, sample, group, longest_k)
+    query = tile * ROWS + tl.arange(0, ROWS)
+    tokens = members(q_tables, queries, query, query < queries.length)
+    q = load_head(Q, tokens, head, shape)
+
+    acc: Head = zero_head(shape, ROWS)
+    top = tl.full((ROWS,), float("-inf"), tl.float32)
+    total = tl.full((ROWS,), 0.0, tl.float32)
+    factor, key_head = scale * LOG2_E, head // heads_per_key
+    unmasked, end = key_limits(tile * ROWS, keys.length, CAUSAL, ROWS, STEP)
+    # Unmasked blocks scale after the maximum, in one multiply-add: right for a positive scale.
+    limits = (0, tl.where(factor > 0, unmasked, 0), end)
+    for MASKED in tl.static_range(2):
+        for first in tl.range(limits[MASKED], limits[MASKED + 1], STEP):
+            key = first + tl.arange(0, STEP)
+            k, v = load_keys(K, V, k_tables, keys, key, key_head, shape, MASKED)
+            scores = all_dots(q, k, PRECISION)
+            if MASKED:  # every query sees key 0, so `new_top` is finite
+                allowed = visible(query, key, keys.length, CAUSAL)
+                scores = tl.where(allowed, scores * factor, float("-inf"))
+                new_top = tl.maximum(top, tl.max(scores, 1))
+                weights = tl.exp2(scores - new_top[:, None])
+            else:
+                new_top = tl.maximum(top, tl.max(scores, 1) * factor)
+                weights = tl.exp2(scores * factor - new_top[:, None])
+            decay = tl.exp2(top - new_top)
+            top, total = new_top, total * decay + tl.sum(weights, 1)
+            acc = accumulate(scaled(acc, decay[:, None]), weights, v, PRECISION)
+
+    total = tl.where(keys.length > 0, total, 1.0)  # no keys: zeros, and a log-sum-exp of -inf
+    store_head(out, tokens, head, shape, scaled(acc, (1.0 / total)[:, None]))
+    tl.store(address(lse, tokens, head), (top + tl.log2(total)) * LN_2, mask=tokens.valid)
+
+
+def longest_keys(spec: Spec) -> int:
+    ranges = spec.key_ranges
+    if ranges is None or ranges.known is None:
+        return spec.key_groups.longest
+    return max(ranges.known)
+
+
+def shared_arguments(q: Tensor, k: Tensor, spec: Spec) -> tuple[object, ...]:
+    """The arguments from `q_tables` to `PRECISION` that all streaming kernels end with."""
+    groups, heads = spec.groups, q.shape[2]
+    tables = operands.query_tables(groups), operands.key_tables(spec)
+    counts = groups.count, groups.longest, longest_keys(spec), heads, heads // k.shape[2]
+    return *tables, operands.head_shape(q.shape[3]), spec.scale, *counts, spec.causal, precision(q)
+
+
+def query_programs(q: Tensor, spec: Spec, rows: int) -> int:
+    return q.shape[0] * spec.groups.count * q.shape[2] * ceil_div(spec.groups.longest, rows)
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, spec: Spec) -> None:
+    indirect = spec.key_groups.rows is not None
+    tile = choose_tile("streaming_forward", q, spec.groups.longest, indirect)
+    programs, tensors = query_programs(q, spec, tile.rows), map(strided, (q, k, v, out, lse))
+    launch(streaming_forward, tile, programs, *tensors, *shared_arguments(q, k, spec))

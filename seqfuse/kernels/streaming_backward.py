@@ -1,0 +1,209 @@
+"""Backward of streaming attention: one kernel owns queries, then another owns keys.
+
+That repeats two matmuls of five, but needs no atomics, so gradients are the same on every run.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from seqfuse.kernels.head import (
+    Head,
+    accumulate,
+    all_dots,
+    load_head,
+    row_dots,
+    scaled,
+    store_head,
+    widen,
+    zero_head,
+)
+from seqfuse.kernels.language import LOG2_E, blocks, kernel
+from seqfuse.kernels.launch import ceil_div, choose_tile, launch, processors
+from seqfuse.kernels.operands import GroupTables, HeadShape, Strided, optional, strided
+from seqfuse.kernels.streaming import (
+    COUNTS,
+    key_limits,
+    load_keys,
+    locate,
+    longest_keys,
+    query_programs,
+    shared_arguments,
+    visible,
+)
+from seqfuse.kernels.tokens import Tokens, address, find_group, members
+from seqfuse.layout.spec import Spec
+
+# A split of the query range must do enough work to pay for its float32 copy of dK and dV.
+QUERIES_PER_SPLIT = 1024
+
+
+@kernel(*COUNTS, "length")
+def streaming_dq(
+    Q: Strided,
+    K: Strided,
+    V: Strided,
+    out: Strided,
+    lse: Strided,
+    dO: Strided,
+    dlse: Strided,
+    dQ: Strided,
+    stats: tl.tensor,
+    length: tl.tensor,
+    q_tables: GroupTables,
+    k_tables: GroupTables,
+    shape: HeadShape,
+    scale: tl.tensor,
+    groups: tl.tensor,
+    longest_q: tl.tensor,
+    longest_k: tl.tensor,
+    heads: tl.tensor,
+    heads_per_key: tl.tensor,
+    CAUSAL: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """Also fills `stats[B, heads, 2, length]` with each query's base-2 log-sum-exp and delta.
+
+    They are in the order of the row table, so that `streaming_dkdv` reads them densely.
+    """
+    sample, group, head, tile = locate(tl.program_id(0), groups, heads, longest_q, ROWS)
+    queries = find_group(q_tables, sample, group, longest_q)
+    if tile * ROWS >= queries.length:
+        return
+    keys = find_group(k_tables, sample, group, longest_k)
+    query = tile * ROWS + tl.arange(0, ROWS)
+    tokens = members(q_tables, queries, query, query < queries.length)
+    q, do = load_head(Q, tokens, head, shape), load_head(dO, tokens, head, shape)
+
+    top = tl.load(address(lse, tokens, head), mask=tokens.valid, other=0.0) * LOG2_E
+    delta = row_dots(widen(do), widen(load_head(out, tokens, head, shape)))
+    if dlse is not None:
+        delta -= tl.load(address(dlse, tokens, head), mask=tokens.valid, other=0.0)
+    at = stats + (sample * heads + head).to(tl.int64) * 2 * length + queries.start + query
+    tl.store(at, top, mask=tokens.valid)
+    tl.store(at + length, delta, mask=tokens.valid)
+
+    dq: Head = zero_head(shape, ROWS)
+    factor, key_head = scale * LOG2_E, head // heads_per_key
+    unmasked, end = key_limits(tile * ROWS, keys.length, CAUSAL, ROWS, STEP)
+    limits = (0, unmasked, end)
+    for MASKED in tl.static_range(2):
+        for first in tl.range(limits[MASKED], limits[MASKED + 1], STEP):
+            key = first + tl.arange(0, STEP)
+            k, v = load_keys(K, V, k_tables, keys, key, key_head, shape, MASKED)
+            scores = all_dots(q, k, PRECISION) * factor - top[:, None]
+            if MASKED:
+                scores = tl.where(visible(query, key, keys.length, CAUSAL), scores, float("-inf"))
+            ds = tl.exp2(scores) * (all_dots(do, v, PRECISION) - delta[:, None])
+            dq = accumulate(dq, ds, k, PRECISION)
+    store_head(dQ, tokens, head, shape, scaled(dq, scale))
+
+
+@kernel(*COUNTS, "length", "splits")
+def streaming_dkdv(
+    Q: Strided,
+    K: Strided,
+    V: Strided,
+    dO: Strided,
+    dK: Strided,
+    dV: Strided,
+    stats: tl.tensor,
+    length: tl.tensor,
+    splits: tl.tensor,
+    q_tables: GroupTables,
+    k_tables: GroupTables,
+    shape: HeadShape,
+    scale: tl.tensor,
+    groups: tl.tensor,
+    longest_q: tl.tensor,
+    longest_k: tl.tensor,
+    heads: tl.tensor,
+    heads_per_key: tl.tensor,
+    CAUSAL: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """The queries are cut into `splits` ranges; dK and dV have that many heads per key head."""
+    slots = heads // heads_per_key * splits
+    sample, group, slot, tile = locate(tl.program_id(0), groups, slots, longest_k, ROWS)
+    keys = find_group(k_tables, sample, group, longest_k)
+    if tile * ROWS >= keys.length:
+        return
+    queries = find_group(q_tables, sample, group, longest_q)
+    key_head, key = slot // splits, tile * ROWS + tl.arange(0, ROWS)
+    tokens = members(k_tables, keys, key, key < keys.length)
+    k, v = load_head(K, tokens, key_head, shape), load_head(V, tokens, key_head, shape)
+
+    share = blocks(blocks(queries.length, splits), STEP) * STEP
+    begin = slot % splits * share
+    end = tl.minimum(begin + share, queries.length)
+    if CAUSAL:
+        begin = tl.maximum(begin, tile * ROWS)
+
+    dk: Head = zero_head(shape, ROWS)
+    dv: Head = zero_head(shape, ROWS)
+    factor = scale * LOG2_E
+    for head in tl.range(key_head * heads_per_key, (key_head + 1) * heads_per_key):
+        at = stats + tl.cast(sample * heads + head, tl.int64) * 2 * length + queries.start
+        for first in tl.range(begin, end, STEP):
+            query = first + tl.arange(0, STEP)
+            rows: Tokens = members(q_tables, queries, query, query < end)
+            q, do = load_head(Q, rows, head, shape), load_head(dO, rows, head, shape)
+            # Unused queries load as zeros, and add nothing. Unused keys are never stored.
+            top = tl.load(at + query, mask=rows.valid, other=0.0)
+            delta = tl.load(at + length + query, mask=rows.valid, other=0.0)
+            scores = all_dots(k, q, PRECISION) * factor - top[None, :]  # [keys, queries]
+            if CAUSAL:
+                scores = tl.where(key[:, None] <= query[None, :], scores, float("-inf"))
+            p = tl.exp2(scores)
+            dv = accumulate(dv, p, do, PRECISION)
+            dk = accumulate(dk, p * (all_dots(v, do, PRECISION) - delta[None, :]), q, PRECISION)
+    store_head(dK, tokens, slot, shape, scaled(dk, scale))
+    store_head(dV, tokens, slot, shape, dv)
+
+
+def backward(
+    inputs: tuple[Tensor, Tensor, Tensor],
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None,
+    grads: tuple[Tensor, Tensor, Tensor],
+    spec: Spec,
+) -> None:
+    (q, k, v), (dq, dk, dv) = inputs, grads
+    samples, length, heads, _ = q.shape
+    stats = lse.new_empty((samples, heads, 2, length))
+    shared = shared_arguments(q, k, spec)
+
+    tile = choose_tile("streaming_dq", q, spec.groups.longest, spec.key_groups.rows is not None)
+    tensors = map(optional, (q, k, v, out, lse, dout, dlse, dq))
+    launch(streaming_dq, tile, query_programs(q, spec, tile.rows), *tensors, stats, length, *shared)
+
+    keys = longest_keys(spec)
+    tile = choose_tile("streaming_dkdv", q, keys, spec.groups.rows is not None)
+    programs = samples * spec.groups.count * k.shape[2] * ceil_div(keys, tile.rows)
+    splits = _splits(programs, spec.groups.longest, keys, processors(q.device))
+    targets = [dk, dv]
+    if splits > 1:
+        shape = (*k.shape[:2], k.shape[2] * splits, k.shape[3])
+        targets = [k.new_zeros(shape, dtype=torch.float32) for _ in targets]
+    elif spec.key_ranges is not None:  # keys outside every range belong to no program
+        dk.zero_()
+        dv.zero_()
+    tensors = map(strided, (q, k, v, dout, *targets))
+    launch(streaming_dkdv, tile, programs * splits, *tensors, stats, length, splits, *shared)
+    if splits > 1:
+        for grad, partial in zip((dk, dv), targets, strict=True):
+            grad.copy_(partial.unflatten(2, (-1, splits)).sum(3))
+
+
+def _splits(programs: int, queries: int, keys: int, processors: int) -> int:
+    """Cross attention has too few tiles of keys to fill a GPU, so its queries are shared out."""
+    if programs == 0:
+        return 1
+    worthwhile = queries // max(QUERIES_PER_SPLIT, 2 * keys)
+    return max(1, min(worthwhile, ceil_div(4 * processors, programs)))

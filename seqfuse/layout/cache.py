@@ -1,0 +1,58 @@
+"""One process-wide cache for tables and plans, bounded in bytes."""
+
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Charged to every entry, so that entries without tensors are bounded too.
+ENTRY_BYTES = 4096
+
+
+class Cache:
+    """Keeps the most recently used values whose `nbytes` fit into `limit`."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.nbytes = 0
+        self.builds = 0
+        self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._lock = threading.RLock()  # backward runs on the autograd engine's threads
+
+    def get(self, key: Hashable, build: Callable[[], T]) -> T:
+        """The value stored under `key`, from `build()` if there is none."""
+        value: T
+        with self._lock:
+            if key in self._entries:
+                self._entries.move_to_end(key)
+                value = self._entries[key][0]
+                return value
+            # A tensor made under inference_mode could not be saved by a later training step.
+            with torch.inference_mode(False), torch.no_grad():
+                value = build()
+            size = ENTRY_BYTES + getattr(value, "nbytes", 0)
+            self._entries[key] = (value, size)
+            self.nbytes += size
+            self.builds += 1
+            while self.nbytes > self.limit and len(self._entries) > 1:
+                self.nbytes -= self._entries.popitem(last=False)[1][1]
+            return value
+
+
+TABLES = Cache(limit=256 << 20)
+
+
+def cached(function: Callable[P, T]) -> Callable[P, T]:
+    """Keep the results of a pure function of hashable arguments in `TABLES`."""
+
+    @functools.wraps(function)
+    def lookup(*args: P.args, **kwargs: P.kwargs) -> T:
+        return TABLES.get((function, args, *kwargs.items()), lambda: function(*args, **kwargs))
+
+    return lookup

@@ -1,0 +1,93 @@
+"""Token groups: which rows of a sample attend to each other.
+
+Full, temporal, spatial, windowed and shifted attention differ only in their groups. Tokens never
+move: kernels load and store through the row table.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from seqfuse.layout.cache import cached
+from seqfuse.layout.shards import Grid
+
+
+@dataclass(frozen=True)
+class Run:
+    """`count` groups of `size` tokens each, beginning at entry `start` of the row table."""
+
+    start: int
+    count: int
+    size: int
+
+
+@dataclass(frozen=True, eq=False)
+class Groups:
+    """The groups of one sample, longest first. Group g is `rows[offsets[g]:offsets[g + 1]]`.
+
+    Members are in the grid's row-major order, wherever they lie in memory, so a token's entry in
+    the table does not depend on how the grid was sharded.
+    """
+
+    runs: tuple[Run, ...]
+    rows: Tensor | None  # int32 [tokens]; None when entry i is row i
+    offsets: Tensor | None  # int32 [count + 1]; None when all groups have one size
+
+    @property
+    def count(self) -> int:
+        return sum(run.count for run in self.runs)
+
+    @property
+    def longest(self) -> int:
+        return self.runs[0].size if self.runs else 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(table.nbytes for table in (self.rows, self.offsets) if table is not None)
+
+
+@cached
+def token_groups(
+    grid: Grid,
+    window: tuple[int, ...] | None,
+    shift: tuple[int, ...] | None,
+    device: torch.device,
+) -> Groups:
+    """Cut `grid` into windows: coordinate c is in window `(c + shift) // size`, -1 is the axis."""
+    if grid.tokens == 0:
+        return Groups((), None, None)
+    if window is None and grid.row_major:
+        return Groups((Run(0, 1, grid.tokens),), None, None)
+
+    group = _window_numbers(grid.shape, window, shift)
+    sizes, ranking = torch.bincount(group).sort(descending=True, stable=True)
+    tokens = ranking.argsort()[group].argsort(stable=True)
+    everything = torch.arange(grid.tokens, device="cpu")
+    rows = grid.in_memory_order(everything.view(grid.shape)).argsort()[tokens]
+
+    runs, start = [], 0
+    distinct, counts = sizes.unique_consecutive(return_counts=True)
+    for size, count in zip(distinct.tolist(), counts.tolist(), strict=True):
+        runs.append(Run(start, count, size))
+        start += count * size
+    offsets = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
+    return Groups(
+        tuple(runs),
+        None if torch.equal(rows, everything) else rows.to(device, torch.int32),
+        None if len(runs) == 1 else offsets.to(device, torch.int32),
+    )
+
+
+def _window_numbers(
+    shape: tuple[int, ...], window: tuple[int, ...] | None, shift: tuple[int, ...] | None
+) -> Tensor:
+    """For each token in row-major order, the number of its window. No window is empty."""
+    number = torch.zeros((), dtype=torch.int64, device="cpu")
+    for axis, length in enumerate(shape):
+        along = torch.zeros(length, dtype=torch.int64, device="cpu")
+        if window is not None and window[axis] != -1:
+            front = shift[axis] % window[axis] if shift else 0
+            along = (torch.arange(length, device="cpu") + front) // window[axis]
+        number = number[..., None] * (int(along[-1]) + 1) + along
+    return number.flatten()

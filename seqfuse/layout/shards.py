@@ -1,0 +1,47 @@
+"""How one axis of a token grid is cut among ranks."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+def chunk_sizes(length: int, ranks: int) -> tuple[int, ...]:
+    """Shard sizes as `torch.chunk` and DTensor cut them: 5 on 4 ranks is (2, 2, 1, 0)."""
+    size = (length + ranks - 1) // ranks
+    return tuple(max(0, min(size, length - rank * size)) for rank in range(ranks))
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A token grid, and the order in which one sample's tokens lie in memory.
+
+    Without `shards` the order is row-major. With them it is what an all-to-all delivers: the
+    pieces along `axis` one after another, each of them row-major.
+    """
+
+    shape: tuple[int, ...]
+    axis: int = 0
+    shards: tuple[int, ...] = ()
+
+    @property
+    def tokens(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def shard_tokens(self) -> tuple[int, ...]:
+        """The number of tokens in each shard."""
+        across = math.prod(n for axis, n in enumerate(self.shape) if axis != self.axis)
+        return tuple(size * across for size in self.shards)
+
+    @property
+    def row_major(self) -> bool:
+        return len(self.shards) < 2 or math.prod(self.shape[: self.axis]) == 1
+
+    def in_memory_order(self, values: Tensor) -> Tensor:
+        """`values`, broadcastable to the grid, as one entry per row of memory."""
+        values = values.expand(self.shape)
+        if self.row_major:
+            return values.flatten()
+        return torch.cat([shard.flatten() for shard in values.split(self.shards, self.axis)])

@@ -1,0 +1,150 @@
+"""Everything that attention needs besides q, k and v, as one value.
+
+Below the public functions every activation is `[B, tokens, heads, D]`, with any strides.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from seqfuse.layout.cache import cached
+from seqfuse.layout.groups import Groups
+from seqfuse.layout.shards import Grid
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    """Rope tables, addressed by row of memory."""
+
+    cos: Tensor  # float32 [B or 1, entries, heads or 1, R], with the strides of `sin`
+    sin: Tensor
+    entries: Tensor | None  # int32 [tokens], each row's entry; None when it is the row itself
+    halves: bool
+
+    @classmethod
+    def over(cls, grid: Grid, cos: Tensor, sin: Tensor, halves: bool) -> "Rotary":
+        """Address tables that broadcast to `[B, *grid, heads, R]`, without expanding them."""
+        shape = (1,) * (len(grid.shape) + 3 - cos.dim()) + tuple(cos.shape)
+        flat = (shape[0], math.prod(shape[1:-2]), *shape[-2:])
+        cos, sin = cos.reshape(flat), sin.reshape(flat)
+        if cos.stride() != sin.stride() or cos.stride(-1) != 1:
+            cos, sin = cos.contiguous(), sin.contiguous()
+        direct = grid.row_major and shape[1:-2] == grid.shape
+        return cls(cos, sin, None if direct else _entries(grid, shape[1:-2], cos.device), halves)
+
+
+@cached
+def _entries(grid: Grid, table_grid: tuple[int, ...], device: torch.device) -> Tensor:
+    entries = torch.arange(math.prod(table_grid), dtype=torch.int32, device="cpu")
+    return grid.in_memory_order(entries.view(table_grid)).contiguous().to(device)
+
+
+@dataclass(frozen=True, eq=False)
+class KeyRanges:
+    """Sample b attends to `lengths[b]` keys.
+
+    They are its own first keys, or, with `starts`, keys of one packed sample that all share.
+    """
+
+    lengths: Tensor  # int32 [B], on the device of the keys
+    starts: Tensor | None  # int32 [B]
+    known: tuple[int, ...] | None  # the lengths, where reading them cost no device sync
+
+    @classmethod
+    def of(cls, lengths: Tensor, packed: bool, keys: int, device: torch.device) -> "KeyRanges":
+        """Ranges within `keys` rows. Lengths on a GPU cannot be checked, so they are clamped."""
+        known = tuple(lengths.tolist()) if lengths.device.type == "cpu" else None
+        lengths = lengths.clamp(0, keys).to(device, torch.int32)
+        if not packed:
+            return cls(lengths, None, known)
+        ends = lengths.cumsum(0).clamp(max=keys).int()
+        starts = torch.cat([ends.new_zeros(1), ends])[:-1]
+        return cls(ends - starts, starts, known)
+
+    def on_host(self) -> tuple[int, ...]:
+        return tuple(self.lengths.tolist()) if self.known is None else self.known
+
+
+@dataclass(frozen=True, eq=False)
+class Dropout:
+    """The mask is a function of `seed` and the global sample, head, query and key."""
+
+    p: float
+    seed: Tensor  # int32 [2]
+    first_head: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Spec:
+    """Normalise q and k, rotate them, then attend within groups."""
+
+    groups: Groups
+    key_groups: Groups  # `groups` itself, unless the keys have a length of their own
+    scale: float
+    causal: bool = False
+    q_norm: Tensor | None = None  # [D]
+    k_norm: Tensor | None = None
+    norm_eps: float = 1e-6
+    rotary: Rotary | None = None
+    bias: Tensor | None = None  # [B or 1, heads or 1, Lq or 1, Lk or 1]
+    key_ranges: KeyRanges | None = None
+    dropout: Dropout | None = None
+
+    @property
+    def transforms(self) -> bool:
+        """Whether q or k is changed before attention."""
+        return self.q_norm is not None or self.k_norm is not None or self.rotary is not None
+
+    def without_transforms(self) -> "Spec":
+        return replace(self, q_norm=None, k_norm=None, rotary=None)
+
+    def for_heads(self, heads: slice) -> "Spec":
+        """The same attention on some of the query heads."""
+        rotary, bias, dropout = self.rotary, self.bias, self.dropout
+        if rotary is not None:
+            cos, sin = part(rotary.cos, 2, heads), part(rotary.sin, 2, heads)
+            rotary = replace(rotary, cos=cos, sin=sin)
+        if bias is not None:
+            bias = part(bias, 1, heads)
+        if dropout is not None:
+            dropout = replace(dropout, first_head=dropout.first_head + heads.start)
+        return replace(self, rotary=rotary, bias=bias, dropout=dropout)
+
+
+@dataclass(frozen=True, eq=False)
+class SpecGrads:
+    """Sums into which backward adds the gradients of a spec's tensors. None is not wanted."""
+
+    q_norm: Tensor | None = None
+    k_norm: Tensor | None = None
+    bias: Tensor | None = None
+
+    @classmethod
+    def zeros(cls, spec: Spec, bias: bool) -> "SpecGrads":
+        """Sums of at least float32 for the norm weights, and for the bias if `bias`."""
+        return cls(
+            *(
+                None if t is None else t.new_zeros(t.shape, dtype=wide(t.dtype))
+                for t in (spec.q_norm, spec.k_norm, spec.bias if bias else None)
+            )
+        )
+
+    def for_heads(self, heads: slice) -> "SpecGrads":
+        return self if self.bias is None else replace(self, bias=part(self.bias, 1, heads))
+
+    def add_(self, other: "SpecGrads") -> None:
+        for name, total in vars(self).items():
+            if total is not None:
+                total.add_(getattr(other, name))
+
+
+def part(tensor: Tensor, dim: int, index: slice) -> Tensor:
+    """Slice an axis, unless it is broadcast."""
+    return tensor if tensor.shape[dim] == 1 else tensor[(slice(None),) * dim + (index,)]
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The dtype in which values of `dtype` are summed."""
+    return torch.float64 if dtype == torch.float64 else torch.float32

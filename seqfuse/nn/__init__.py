@@ -1,0 +1,6 @@
+"""Modules: parameters and options only."""
+
+from seqfuse.nn.cross_attention import CrossAttention
+from seqfuse.nn.self_attention import SelfAttention
+
+__all__ = ["CrossAttention", "SelfAttention"]

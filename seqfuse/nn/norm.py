@@ -1,0 +1,28 @@
+"""The QK norm."""
+
+import torch
+from torch import Tensor, nn
+
+from seqfuse.layout.rope import Device
+from seqfuse.layout.spec import wide
+
+
+class RMSNorm(nn.Module):
+    """`x / sqrt(mean(x²) + eps)` over the last axis in float32, cast back, then times `weight`."""
+
+    def __init__(
+        self, dim: int, eps: float = 1e-6, device: Device = None, dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = nn.Parameter(torch.ones(dim, device=device, dtype=dtype))
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        unit = nn.functional.rms_norm(x.to(wide(x.dtype)), x.shape[-1:], eps=self.eps)
+        return unit.to(x.dtype) * self.weight
+
+    def extra_repr(self) -> str:
+        return f"{self.weight.shape[0]}, eps={self.eps}"

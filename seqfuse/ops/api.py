@@ -1,0 +1,270 @@
+"""`attention` and `attention_block`: check the arguments once, then call the op."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, overload
+
+import torch
+from torch import Tensor
+
+from seqfuse.comm.agreement import report_failure
+from seqfuse.comm.group import SequenceParallel
+from seqfuse.layout.dropout import new_seed
+from seqfuse.layout.rope import Rope
+from seqfuse.ops import attention_op, block_op, checks
+from seqfuse.ops.backends import selection
+from seqfuse.ops.options import Extras, Options
+
+
+class Request(NamedTuple):
+    """The keyword arguments of a call, as the user gave them."""
+
+    window: Sequence[int] | None = None
+    shift: Sequence[int] | None = None
+    causal: bool = False
+    scale: float | None = None
+    bias: Tensor | None = None
+    key_lengths: Tensor | Sequence[int] | None = None
+    rope: Rope | None = None
+    dropout_p: float = 0.0
+    parallel: SequenceParallel | None = None
+    shard_sizes: Sequence[int] | None = None
+    replicated: Sequence[int] = (0, 0)
+    return_lse: bool = False
+    q_norm_weight: Tensor | None = None
+    k_norm_weight: Tensor | None = None
+    norm_eps: float = 1e-6
+    packed: bool = False
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    window: Sequence[int] | None = None,
+    shift: Sequence[int] | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+    key_lengths: Tensor | Sequence[int] | None = None,
+    rope: Rope | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
+    parallel: SequenceParallel | None = None,
+    shard_sizes: Sequence[int] | None = None,
+    replicated: Sequence[int] = (0, 0),
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Softmax attention within the windows of a token grid.
+
+    Args:
+        q: `[B, *grid, heads, D]`.
+        k, v: like `q`, with as many heads or a divisor of that. Without `window` and `rope` they
+            may have any length.
+        window: a size for each grid axis, or -1 for all of it. Coordinate c is in window
+            `(c + shift) // size`; nothing wraps around. None is full attention.
+        causal: a query sees the keys up to its own place in its window, in row-major order.
+        scale: of the scores; `D ** -0.5` by default.
+        bias: broadcastable to `[B, heads, Lq, Lk]` over the flattened grids. Boolean (True is
+            attend), or added to the scores. Not with a window.
+        key_lengths: `[B]`; each sample attends to that many of its first keys. Not with a window.
+        rope: tables over the global grid that rotate q and k.
+        return_lse: also return the log-sum-exp of the scores, `[B, *grid, heads]`.
+        parallel: q, k and v are this rank's shards. `bias`, `key_lengths` and `rope` still
+            describe the whole sequence.
+        shard_sizes: every rank's length along `parallel.dim`. Saves exchanging them.
+        replicated: must be (0, 0).
+
+    Returns:
+        A tensor shaped like `q`. A query with no key gives zeros, and a log-sum-exp of -inf.
+
+    Example:
+        >>> q = k = v = torch.randn(2, 4, 16, 16, 8, 72)  # [B, T, H, W, heads, D]
+        >>> attention(q, k, v, window=(-1, 8, 8)).shape
+        torch.Size([2, 4, 16, 16, 8, 72])
+    """
+    request = Request(
+        window, shift, causal, scale, bias, key_lengths, rope, dropout_p,
+        parallel, shard_sizes, replicated, return_lse,
+    )  # fmt: skip
+    out, lse = attend(q, k, v, request)
+    return (out, lse) if return_lse else out
+
+
+def attention_block(
+    x: Tensor,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor | None,
+    out_weight: Tensor,
+    out_bias: Tensor | None,
+    num_heads: int,
+    *,
+    window: Sequence[int] | None = None,
+    shift: Sequence[int] | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+    key_lengths: Tensor | Sequence[int] | None = None,
+    q_norm_weight: Tensor | None = None,
+    k_norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    rope: Rope | None = None,
+    dropout_p: float = 0.0,
+    parallel: SequenceParallel | None = None,
+    shard_sizes: Sequence[int] | None = None,
+    replicated: Sequence[int] = (0, 0),
+) -> Tensor:
+    """A whole self-attention layer: QKV projection, QK RMSNorm, RoPE, attention, output projection.
+
+    Args:
+        x: `[B, *grid, C]`.
+        qkv_weight: `[3·num_heads·D, C]`: the rows of q, then k, then v, each head by head.
+        out_weight: `[outputs, num_heads·D]`.
+        q_norm_weight, k_norm_weight: `[D]`, shared by the heads. None is no norm.
+
+    The other arguments are those of `attention`.
+
+    Returns:
+        `[B, *grid, outputs]`.
+
+    Example:
+        >>> x, qkv, out = torch.randn(2, 16, 4, 4, 64), torch.randn(192, 64), torch.randn(64, 64)
+        >>> attention_block(x, qkv, None, out, None, 4, window=(-1, 1, 1)).shape
+        torch.Size([2, 16, 4, 4, 64])
+    """
+    request = Request(
+        window, shift, causal, scale, bias, key_lengths, rope, dropout_p,
+        parallel, shard_sizes, replicated, False, q_norm_weight, k_norm_weight, norm_eps,
+    )  # fmt: skip
+    return attend_block(x, (qkv_weight, qkv_bias), (out_weight, out_bias), num_heads, request)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, request: Request) -> tuple[Tensor, Tensor]:
+    """`attention` with its options as one value. The log-sum-exp is filled only if requested."""
+    try:
+        q, k, v = _autocast(q), _autocast(k), _autocast(v)
+        checks.qkv(q, k, v, request.packed)
+        for name in ("window", "rope", "shard_sizes"):
+            if getattr(request, name) is not None:
+                checks.same_grid(q, k, name)
+        heads, head_dim = q.shape[-2:]
+        if request.rope is not None:
+            checks.rope(request.rope, q, head_dim, shared_keys=k.shape[-2] != heads)
+        extras, options = _checked(request, (q, k, v), q.shape[1:-2], heads, head_dim)
+        if request.parallel is not None and request.parallel.dim > k.dim() - 3:
+            raise ValueError(f"k {tuple(k.shape)} has no grid axis {request.parallel.dim} to shard")
+    except (TypeError, ValueError) as error:
+        share_failure(request, error)
+        raise
+    out, lse = attention_op.OP((q, k, v), extras, options)[:2]
+    return out, lse
+
+
+def attend_block(
+    x: Tensor,
+    qkv: tuple[Tensor, Tensor | None],
+    out: tuple[Tensor, Tensor | None],
+    heads: int,
+    request: Request,
+) -> Tensor:
+    """`attention_block` with its options as one value, and each layer as (weight, bias)."""
+    try:
+        x = _autocast(x)
+        qkv, out = (_autocast(qkv[0]), _autocast(qkv[1])), (_autocast(out[0]), _autocast(out[1]))
+        checks.tokens("x", x)
+        checks.positive_int("num_heads", heads)
+        checks.layer("qkv", *qkv, x.shape[-1], x)
+        if qkv[0].shape[0] % (3 * heads):
+            raise ValueError(
+                f"3·num_heads = {3 * heads} must divide the {qkv[0].shape[0]} rows of qkv_weight"
+            )
+        head_dim = qkv[0].shape[0] // (3 * heads)
+        checks.layer("out", *out, heads * head_dim, x)
+        if request.rope is not None:
+            checks.rope(request.rope, x, head_dim, shared_keys=False)
+        extras, options = _checked(request, (x, *qkv, *out), x.shape[1:-1], heads, head_dim)
+    except (TypeError, ValueError) as error:
+        share_failure(request, error)
+        raise
+    return block_op.OP((x, *qkv, *out), extras, options)[0]
+
+
+def share_failure(request: Request, error: Exception) -> None:
+    """Make the other ranks raise `error` too, if they are about to exchange sizes."""
+    parallel = request.parallel
+    exchanging = isinstance(parallel, SequenceParallel) and request.shard_sizes is None
+    if exchanging and parallel is not None and not torch.compiler.is_compiling():
+        report_failure(parallel.group_name, error)
+
+
+def _checked(
+    request: Request,
+    operands: tuple[Tensor, *tuple[Tensor | None, ...]],
+    grid: Sequence[int],
+    heads: int,
+    head_dim: int,
+) -> tuple[Extras, Options]:
+    like, parallel, rope = operands[0], request.parallel, request.rope
+    checks.window(request.window, request.shift, len(grid))
+    checks.flag("causal", request.causal)
+    checks.flag("return_lse", request.return_lse)
+    dropout_p = checks.number("dropout_p", request.dropout_p, 0, 1)
+    for name in ("bias", "key_lengths"):
+        if request.window is not None and getattr(request, name) is not None:
+            raise ValueError(f"{name} indexes the whole sequence, and cannot be used with a window")
+    for name in ("q_norm_weight", "k_norm_weight"):
+        if (weight := getattr(request, name)) is not None:
+            checks.tensor(name, weight, like, same_dtype=False)
+            checks.shaped(name, weight, (head_dim,))
+    if request.replicated not in ((0, 0), [0, 0]):
+        raise ValueError(f"replicated tokens are not supported: got {request.replicated!r}")
+    bias = None if request.bias is None else checks.bias(request.bias, like)
+    lengths = request.key_lengths
+    learned = (*operands, request.q_norm_weight, request.k_norm_weight, bias)
+    training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in learned)
+    group = checks.sharding(parallel, request.shard_sizes, grid)
+    options = Options(
+        heads=heads,
+        window=request.window,
+        shift=request.shift,
+        causal=request.causal,
+        scale=None if request.scale is None else checks.number("scale", request.scale),
+        norm_eps=checks.number("norm_eps", request.norm_eps, 0),
+        halves=rope is not None and rope.pairs == "halves",
+        packed=request.packed,
+        dropout_p=dropout_p,
+        return_lse=request.return_lse,
+        group=group,
+        dim=1 if parallel is None else parallel.dim,
+        strategy="auto" if parallel is None else parallel.strategy,
+        chunks=None if parallel is None else parallel.chunks,
+        shard_sizes=request.shard_sizes,
+        backend=selection.requested(),
+        save=training or torch.compiler.is_exporting(),
+    )
+    extras = Extras(
+        q_norm=request.q_norm_weight,
+        k_norm=request.k_norm_weight,
+        bias=bias,
+        cos=None if rope is None else rope.cos,
+        sin=None if rope is None else rope.sin,
+        key_lengths=None
+        if lengths is None
+        else checks.lengths("key_lengths", lengths, like.shape[0]),
+        # Drawn out here: torch.compile would merge two equal ops that drew it themselves.
+        seed=new_seed(like.device) if dropout_p > 0 else None,
+    )
+    return extras, options
+
+
+@overload
+def _autocast(value: Tensor) -> Tensor: ...
+@overload
+def _autocast(value: Literal[None]) -> None: ...
+def _autocast(value: Tensor | None) -> Tensor | None:
+    """Cast as autocast would for a matmul, before any exchange."""
+    if not isinstance(value, Tensor) or not value.is_floating_point() or value.is_meta:
+        return value
+    kind = value.device.type
+    if value.dtype == torch.float64 or not torch.is_autocast_enabled(kind):
+        return value
+    return value.to(torch.get_autocast_dtype(kind))

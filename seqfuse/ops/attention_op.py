@@ -1,0 +1,72 @@
+"""The op behind `attention`: q, k and v in, attention out."""
+
+from torch import Tensor
+
+from seqfuse.layout.spec import SpecGrads, wide
+from seqfuse.ops import fakes, strategies
+from seqfuse.ops.backends.base import Attended, Cotangents
+from seqfuse.ops.call import Shapes, agree, by_token, prepare, sizes_as_tensor, sizes_from_tensor
+from seqfuse.ops.library import AttentionOp, Outputs, Saved, Tensors
+from seqfuse.ops.options import Extras, Options
+from seqfuse.ops.strategies.base import Kept, extras_gradients
+
+
+def _shapes(q: Tensor, key_shape: Tensors) -> Shapes:
+    return Shapes(q.shape[0], tuple(q.shape[1:-2]), tuple(key_shape[1:-2]), *key_shape[-2:])
+
+
+def _forward(operands: Tensors, extras: Extras, options: Options) -> Outputs:
+    q, k, v = operands
+    shapes = _shapes(q, k.shape)
+    sizes = agree({"q": q, "k": k, "v": v}, shapes, extras, options)
+    call = prepare(q, shapes, extras, options, sizes)
+    inputs = by_token(q, 2), by_token(k, 2), by_token(v, 2)
+    (out, lse), kept = strategies.of(call).attention(inputs)
+    kept = kept if options.save else Kept.nothing(q)
+    return Outputs(out.view(q.shape), lse.view(q.shape[:-1]), *kept, sizes_as_tensor(sizes, q))
+
+
+def _fake(operands: Tensors, extras: Extras, options: Options) -> Outputs:
+    q, k, _ = operands
+    lse = q.new_empty(q.shape[:-1], dtype=wide(q.dtype))
+    return Outputs(q.new_empty(q.shape), lse, *fakes.kept(q, _shapes(q, k.shape), options, False))
+
+
+def _keep(operands: Tensors, outputs: Outputs, options: Options) -> tuple[Tensors, Tensors]:
+    if options.group is None:
+        return operands, outputs
+    return (None,) * 3, (None, None, *outputs[2:])  # the stash has them, as they were attended to
+
+
+def _backward(saved: Saved) -> Tensors:
+    dout, dlse = saved.cotangents
+    sizes = sizes_from_tensor(saved.outputs.sizes)
+    call = prepare(dout, _shapes(dout, saved.key_shape), saved.extras, saved.options, sizes)
+    local = None
+    if saved.options.group is None:
+        q, k, v = (by_token(tensor, 2) for tensor in saved.operands)
+        out, lse = saved.outputs[:2]
+        local = (q, k, v), Attended(by_token(out, 2), by_token(lse, 1))
+    grads = _gradient_like(saved)
+    dq, dk, dv = (by_token(grad, 2) for grad in grads)
+    sums = SpecGrads.zeros(call.spec, bias=saved.wanted[-1])
+    cotangents = Cotangents(by_token(dout, 2), None if dlse is None else by_token(dlse, 1))
+    kept = Kept(saved.outputs.stash, saved.outputs.stats)
+    strategies.of(call).attention_backward(local, kept, cotangents, (dq, dk, dv), sums)
+    return *grads, *extras_gradients(sums, saved.extras)
+
+
+def _gradient_like(saved: Saved) -> Tensors:
+    dout = saved.cotangents[0]
+    return [dout.new_empty(shape) for shape in (dout.shape, saved.key_shape, saved.key_shape)]
+
+
+OP = AttentionOp(
+    "attention",
+    ("Tensor q", "Tensor k", "Tensor v"),
+    _forward,
+    _fake,
+    _keep,
+    _backward,
+    _gradient_like,
+)

@@ -1,0 +1,1 @@
+"""Backends: who multiplies the matrices. Strategies are written once, against `Backend`."""

@@ -1,0 +1,141 @@
+"""What a backend must do, and torch's matmul as the default for the projections."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from seqfuse.layout.spec import Spec, SpecGrads, wide
+
+QKV = tuple[Tensor, Tensor, Tensor]
+
+
+class Weights(NamedTuple):
+    qkv_weight: Tensor  # [3·heads·D, C]
+    qkv_bias: Tensor | None
+    out_weight: Tensor  # [outputs, heads·D]
+    out_bias: Tensor | None
+
+
+class Attended(NamedTuple):
+    """Attention's two results, or their gradients."""
+
+    out: Tensor  # [B, Lq, heads, D]
+    lse: Tensor  # [B, Lq, heads]
+
+
+class Cotangents(NamedTuple):
+    out: Tensor
+    lse: Tensor | None = None
+
+
+class BlockResult(NamedTuple):
+    """The output, and what backward needs. That is the same on every backend."""
+
+    y: Tensor  # [B, L, outputs]
+    qkv: Tensor  # [B, L, 3, heads, D], before norm and RoPE
+    out: Tensor
+    lse: Tensor
+
+
+class Backend(ABC):
+    """Every stage writes into tensors that the caller made, which may be an exchange's buffers."""
+
+    def project(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, add: bool = False
+    ) -> None:
+        """`x[rows, K] @ weightᵀ + bias` into the contiguous `out[pieces, rows, N / pieces]`.
+
+        With `add` it is added to `out`, in one piece and without a bias. Given a transposed weight,
+        this is also a projection's input gradient.
+        """
+        pieces, _, width = out.shape
+        if add:
+            out[0].addmm_(x, weight.T)
+        elif pieces == 1 and bias is None:
+            torch.mm(x, weight.T, out=out[0])
+        elif pieces == 1 and bias is not None:
+            torch.addmm(bias, x, weight.T, out=out[0])
+        else:
+            operands = x.expand(pieces, -1, -1), weight.unflatten(0, (pieces, width)).mT
+            if bias is None:
+                torch.bmm(*operands, out=out)
+            else:
+                torch.baddbmm(bias.reshape(pieces, 1, width), *operands, out=out)
+
+    def attend(self, inputs: QKV, result: Attended, spec: Spec) -> None:
+        """Norm, RoPE and attention."""
+        if result.out.numel() and inputs[1].numel():
+            self._attend(inputs, result, spec)
+        else:
+            result.out.zero_()
+            result.lse.fill_(-torch.inf)
+
+    def attend_backward(
+        self,
+        inputs: QKV,
+        result: Attended,
+        cotangents: Cotangents,
+        grads: QKV,
+        spec: Spec,
+        sums: SpecGrads,
+    ) -> None:
+        """Fill `grads`, and add to `sums`."""
+        if result.out.numel() and inputs[1].numel():
+            self._attend_backward(inputs, result, cotangents, grads, spec, sums)
+        else:
+            for grad in grads:
+                grad.zero_()
+
+    def block(self, x: Tensor, weights: Weights, heads: int, spec: Spec, save: bool) -> BlockResult:
+        """The whole layer on `x[B, L, C]`. Without `save`, only `y` need be filled."""
+        result = new_block_result(x, weights, heads)
+        rows = x.flatten(0, 1)
+        self.project(rows, weights.qkv_weight, weights.qkv_bias, one_piece(result.qkv))
+        self.attend(split_qkv(result.qkv), Attended(result.out, result.lse), spec)
+        self.project_out(result, weights)
+        return result
+
+    def project_out(self, result: BlockResult, weights: Weights) -> None:
+        rows = one_piece(result.out)[0]
+        self.project(rows, weights.out_weight, weights.out_bias, one_piece(result.y))
+
+    @abstractmethod
+    def _attend(self, inputs: QKV, result: Attended, spec: Spec) -> None:
+        """`attend`, given at least one query and one key."""
+
+    @abstractmethod
+    def _attend_backward(
+        self,
+        inputs: QKV,
+        result: Attended,
+        cotangents: Cotangents,
+        grads: QKV,
+        spec: Spec,
+        sums: SpecGrads,
+    ) -> None:
+        """`attend_backward`, given at least one query and one key."""
+
+
+def new_attended(like: Tensor, shape: tuple[int, ...]) -> Attended:
+    return Attended(like.new_empty(shape), like.new_empty(shape[:-1], dtype=wide(like.dtype)))
+
+
+def new_block_result(x: Tensor, weights: Weights, heads: int, qkv: bool = True) -> BlockResult:
+    """Without `qkv`, that tensor is empty."""
+    tokens, head = x.shape[:2], (heads, weights.out_weight.shape[1] // heads)
+    y = x.new_empty((*tokens, weights.out_weight.shape[0]))
+    packed = x.new_empty((*tokens, 3, *head) if qkv else 0)
+    return BlockResult(y, packed, *new_attended(x, (*tokens, *head)))
+
+
+def split_qkv(packed: Tensor) -> QKV:
+    """q, k and v as views of `[B, L, 3, heads, D]`."""
+    q, k, v = packed.unbind(2)
+    return q, k, v
+
+
+def one_piece(tensor: Tensor) -> Tensor:
+    """A contiguous `[B, L, ...]` as `[1, B·L, features]`."""
+    return tensor.flatten(2).flatten(0, 1)[None]

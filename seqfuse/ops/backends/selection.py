@@ -1,0 +1,121 @@
+"""Backends by name: which one is asked for, whether it can run, and what `auto` means."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from seqfuse.layout.spec import Spec
+from seqfuse.ops.backends.base import Backend
+from seqfuse.ops.backends.torch_backend import TorchBackend
+
+NAMES = ("auto", "fused", "triton", "torch")
+LARGEST_TRITON_HEAD = 256
+OLDEST_TRITON_GPU = (8, 0)
+# From this many keys on, dense attention is bound by the matrix units, where cuDNN is ahead.
+LONG_GROUP = 2048
+
+# A plain global, because Dynamo guards on one and cannot trace a ContextVar.
+_requested = os.environ.get("SEQFUSE_BACKEND") or "auto"
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run the calls inside the block, and later their backward, on the backend `name`.
+
+    The choice holds for the whole process. `SEQFUSE_BACKEND` sets the default.
+
+    Args:
+        name: `"fused"` (projections and attention in Triton), `"triton"` (attention in Triton),
+            `"torch"` or `"auto"`. A named backend runs or raises: it never falls back.
+
+    Example:
+        >>> with use_backend("torch"):
+        ...     requested()
+        'torch'
+    """
+    global _requested
+    if name not in NAMES:
+        raise ValueError(f"name must be one of the backends {NAMES}, got {name!r}")
+    before, _requested = _requested, name
+    try:
+        yield
+    finally:
+        _requested = before
+
+
+def requested() -> str:
+    if _requested not in NAMES:
+        raise ValueError(f"SEQFUSE_BACKEND must be one of {NAMES}, got {_requested!r}")
+    return _requested
+
+
+def obstacle(name: str, like: Tensor, head_dim: int, masked: str | None) -> Exception | None:
+    """Why backend `name` cannot run on tensors like `like`, as the error to raise.
+
+    `masked` names a bias or dropout argument, if the call has one.
+    """
+    if name in ("auto", "torch"):
+        return None
+    instead = "use the 'torch' or 'auto' backend"
+    if like.dtype == torch.float64:
+        return TypeError(f"the {name!r} backend does not take dtype float64: {instead}")
+    if head_dim > LARGEST_TRITON_HEAD:
+        return ValueError(
+            f"the {name!r} backend takes a head size up to {LARGEST_TRITON_HEAD}, "
+            f"got {head_dim}: {instead}"
+        )
+    if masked is not None:
+        return ValueError(f"the {name!r} backend does not take {masked}: {instead}")
+    reason = _triton_obstacle(like.device)
+    return RuntimeError(f"the {name!r} backend {reason}, or {instead}") if reason else None
+
+
+@functools.cache
+def _triton_obstacle(device: torch.device) -> str | None:
+    if importlib.util.find_spec("triton") is None:
+        return "needs Triton: install it"
+    from seqfuse.kernels.language import INTERPRETED
+
+    if device.type == "cuda":
+        if torch.version.hip or torch.cuda.get_device_capability(device) < OLDEST_TRITON_GPU:
+            return "needs an NVIDIA GPU of compute capability 8.0 or later: use one"
+    elif device.type != "meta" and not (device.type == "cpu" and INTERPRETED):
+        return (
+            f"got tensors on {device.type}: move them to a GPU, or set TRITON_INTERPRET=1 before "
+            "Python starts to interpret the kernels on the CPU"
+        )
+    return None
+
+
+def resolve(name: str, like: Tensor, head_dim: int, spec: Spec) -> Backend:
+    """The backend for one call. It depends on nothing that differs in backward."""
+    if name == "auto":
+        name = _automatic(like, head_dim, spec)
+    return _instance(name)
+
+
+def _automatic(like: Tensor, head_dim: int, spec: Spec) -> str:
+    masked = "a mask" if spec.bias is not None or spec.dropout is not None else None
+    if not like.is_cuda or obstacle("triton", like, head_dim, masked):
+        return "torch"
+    dense = spec.groups.rows is None and spec.key_ranges is None and head_dim % 8 == 0
+    # In float32 our dots do not use the matrix units, and PyTorch's do.
+    if dense and (spec.key_groups.longest >= LONG_GROUP or like.dtype == torch.float32):
+        return "sdpa"
+    return "triton"
+
+
+@functools.cache
+def _instance(name: str) -> Backend:
+    if name == "torch":
+        return TorchBackend()
+    from seqfuse.ops.backends import triton_backends
+
+    if name == "sdpa":  # not a name that users pass: PyTorch's attention after our norm and RoPE
+        return triton_backends.AfterNormRope(TorchBackend())
+    return triton_backends.FusedBackend() if name == "fused" else triton_backends.TritonBackend()

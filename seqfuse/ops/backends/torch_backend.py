@@ -1,0 +1,95 @@
+"""The `torch` backend: any device, any floating dtype, every option."""
+
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from seqfuse.layout.spec import Spec, SpecGrads
+from seqfuse.ops.backends import sdpa
+from seqfuse.ops.backends.base import QKV, Attended, Backend, Cotangents
+from seqfuse.ops.backends.blockwise import Blockwise
+from seqfuse.ops.backends.slabs import Rows, Slab, slabs
+from seqfuse.ops.backends.torch_norm_rope import Angles, Transformed
+
+# Elements of q in one slab. On a CPU a slab stays in the cache from the gather to the scatter; on
+# a GPU it is large enough to hide its launches.
+SLAB_ON_CPU, SLAB_ON_GPU = 1 << 17, 1 << 26
+
+
+class TorchBackend(Backend):
+    def _attend(self, inputs: QKV, result: Attended, spec: Spec) -> None:
+        for slab in _slabs(inputs[0], spec):
+            rows = slab.queries
+            if slab.keys.size == 0:
+                result.out[rows.samples], result.lse[rows.samples] = 0, float("-inf")
+                continue
+            _, _, seen = _gather(inputs, spec, slab)
+            kernel = _fused_kernel(seen, spec, backward=False)
+            out, lse = kernel.forward(seen) if kernel else Blockwise(seen, spec, slab).forward()
+            rows.put(result.out, _by_token(out, rows))
+            rows.put(result.lse, _by_token(lse, rows))
+
+    def _attend_backward(
+        self,
+        inputs: QKV,
+        result: Attended,
+        cotangents: Cotangents,
+        grads: QKV,
+        spec: Spec,
+        sums: SpecGrads,
+    ) -> None:
+        if spec.key_ranges is not None:  # some keys are in no slab
+            grads[1].zero_()
+            grads[2].zero_()
+        for slab in _slabs(inputs[0], spec):
+            rows, keys = slab
+            if keys.size == 0:
+                grads[0][rows.samples] = 0
+                continue
+            q, k, seen = _gather(inputs, spec, slab)
+            dout = _by_head(rows.take(cotangents.out))
+            dlse = None if cotangents.lse is None else _by_head(rows.take(cotangents.lse))
+            if dlse is None and (kernel := _fused_kernel(seen, spec, backward=True)):
+                out, lse = (_by_head(rows.take(tensor)) for tensor in result)
+                dq, dk, dv = kernel.backward(seen, out, lse, dout)
+            else:
+                dq, dk, dv = Blockwise(seen, spec, slab).backward(dout, dlse, sums.bias)
+            rows.put(grads[0], q.backward(_by_token(dq, rows), sums.q_norm))
+            keys.put(grads[1], k.backward(_by_token(dk, keys), sums.k_norm))
+            keys.put(grads[2], _by_token(dv, keys))
+
+
+def _slabs(q: Tensor, spec: Spec) -> Iterator[Slab]:
+    elements = SLAB_ON_CPU if q.device.type == "cpu" else SLAB_ON_GPU
+    return slabs(spec, q.shape[0], min(elements // (q.shape[2] * q.shape[3]), sdpa.CUDA_GRID_LIMIT))
+
+
+def _gather(inputs: QKV, spec: Spec, slab: Slab) -> tuple[Transformed, Transformed, QKV]:
+    """The slab's q and k through norm and RoPE, and all three as `[N, heads, L, D]`."""
+    q_angles = k_angles = None
+    if spec.rotary is not None:
+        q_angles = Angles.of(spec.rotary, slab.queries)
+        k_angles = q_angles if slab.keys == slab.queries else Angles.of(spec.rotary, slab.keys)
+    q = Transformed(slab.queries.take(inputs[0]), spec.q_norm, spec.norm_eps, q_angles)
+    k = Transformed(slab.keys.take(inputs[1]), spec.k_norm, spec.norm_eps, k_angles)
+    return q, k, (_by_head(q.value), _by_head(k.value), _by_head(slab.keys.take(inputs[2])))
+
+
+def _fused_kernel(inputs: QKV, spec: Spec, backward: bool) -> sdpa.Kernel | None:
+    # They are wrong for a row that a bias masks with a large finite number. With a single key,
+    # they give q and k rounding noise for a gradient that is exactly zero.
+    if spec.bias is not None or spec.dropout is not None or inputs[1].shape[2] == 1:
+        return None
+    return sdpa.kernel_for(inputs, spec.causal, spec.scale, backward)
+
+
+def _by_head(x: Tensor) -> Tensor:
+    """`[samples, count, size, heads, ...]` as `[N, heads, size, ...]`, with dense channels."""
+    if x.dim() == 5 and x.stride(4) != 1:
+        x = x.contiguous()
+    return x.flatten(0, 1).transpose(1, 2)
+
+
+def _by_token(x: Tensor, rows: Rows) -> Tensor:
+    """The reverse of `_by_head`."""
+    return x.transpose(1, 2).unflatten(0, (-1, rows.count))

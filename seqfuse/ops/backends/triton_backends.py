@@ -1,0 +1,131 @@
+"""The `triton` and `fused` backends. Importing this module imports Triton."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from seqfuse.kernels import block, linear, norm_rope, qkv, short, streaming, streaming_backward
+from seqfuse.kernels.operands import dense_rows
+from seqfuse.layout.spec import Spec, SpecGrads
+from seqfuse.ops.backends.base import (
+    QKV,
+    Attended,
+    Backend,
+    BlockResult,
+    Cotangents,
+    Weights,
+    new_block_result,
+    split_qkv,
+)
+
+
+class AfterNormRope(Backend):
+    """Norm and RoPE in a Triton pass of their own, around the attention of `core`."""
+
+    def __init__(self, core: Backend) -> None:
+        self.core = core
+
+    def _attend(self, inputs: QKV, result: Attended, spec: Spec) -> None:
+        q, k, v = _dense(inputs)
+        self.core.attend((*norm_rope.forward(q, k, spec), v), result, spec.without_transforms())
+
+    def _attend_backward(
+        self,
+        inputs: QKV,
+        result: Attended,
+        cotangents: Cotangents,
+        grads: QKV,
+        spec: Spec,
+        sums: SpecGrads,
+    ) -> None:
+        q, k, v = _dense(inputs)
+        seen, plain = (*norm_rope.forward(q, k, spec), v), spec.without_transforms()
+        self.core.attend_backward(seen, result, cotangents, grads, plain, sums)
+        norm_rope.backward(q, k, grads[0], grads[1], spec, sums)
+
+
+class Streaming(Backend):
+    """The streaming kernels alone: `spec` must ask for no norm and no RoPE."""
+
+    def _attend(self, inputs: QKV, result: Attended, spec: Spec) -> None:
+        streaming.forward(*inputs, *result, spec)
+
+    def _attend_backward(
+        self,
+        inputs: QKV,
+        result: Attended,
+        cotangents: Cotangents,
+        grads: QKV,
+        spec: Spec,
+        sums: SpecGrads,
+    ) -> None:
+        dout = dense_rows(cotangents.out)
+        streaming_backward.backward(inputs, *result, dout, cotangents.lse, grads, spec)
+
+
+class TritonBackend(AfterNormRope):
+    """Attention in Triton, between torch's matmuls."""
+
+    def __init__(self) -> None:
+        super().__init__(Streaming())
+
+    def _attend(self, inputs: QKV, result: Attended, spec: Spec) -> None:
+        if tile := short.fitting_tile("short_forward", *inputs[:2], spec):
+            short.forward(*_dense(inputs), *result, spec, tile)
+        else:
+            super()._attend(inputs, result, spec)
+
+    def _attend_backward(
+        self,
+        inputs: QKV,
+        result: Attended,
+        cotangents: Cotangents,
+        grads: QKV,
+        spec: Spec,
+        sums: SpecGrads,
+    ) -> None:
+        if tile := short.fitting_tile("short_backward", *inputs[:2], spec):
+            dout = dense_rows(cotangents.out)
+            short.backward(_dense(inputs), dout, cotangents.lse, grads, spec, sums, tile)
+        else:
+            super()._attend_backward(inputs, result, cotangents, grads, spec, sums)
+
+
+class FusedBackend(TritonBackend):
+    """The projections in Triton too, merged with attention where nothing comes between."""
+
+    def project(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, add: bool = False
+    ) -> None:
+        linear.linear(x, weight, bias, out, add)
+
+    def block(self, x: Tensor, weights: Weights, heads: int, spec: Spec, save: bool) -> BlockResult:
+        x = dense_rows(x)
+        result = new_block_result(x, weights, heads, qkv=save)
+        if x.numel() == 0:
+            return result
+        first = weights.qkv_weight, weights.qkv_bias
+        if tile := short.fitting_tile("block_forward", result.out, result.out, spec):
+            saved = (*split_qkv(result.qkv), result.lse) if save else None
+            second = weights.out_weight, weights.out_bias
+            block.forward(x, first, second, result.y, saved, result.out, spec, tile)
+            return result
+
+        q, k, v = split_qkv(result.qkv) if save else _like(result.out, range(3))
+        raw = None
+        if save and spec.transforms:
+            raw, (q, k) = (q, k), _like(result.out, range(2))
+        qkv.forward(x, *first, raw, (q, k, v), spec)
+        self.attend((q, k, v), Attended(result.out, result.lse), spec.without_transforms())
+        self.project_out(result, weights)
+        return result
+
+
+def _like(tensor: Tensor, count: Iterable[int]) -> tuple[Tensor, ...]:
+    return tuple(torch.empty_like(tensor) for _ in count)
+
+
+def _dense(inputs: QKV) -> QKV:
+    q, k, v = map(dense_rows, inputs)
+    return q, k, v

@@ -1,0 +1,158 @@
+"""Inside an op: agree with the other ranks, and turn the arguments into a `Call`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from seqfuse.comm.agreement import exchange_sizes, report_failure
+from seqfuse.comm.collectives import shape_around
+from seqfuse.layout.groups import token_groups
+from seqfuse.layout.shards import Grid
+from seqfuse.layout.spec import Dropout, KeyRanges, Rotary, Spec
+from seqfuse.ops import checks
+from seqfuse.ops.backends import selection
+from seqfuse.ops.backends.base import Backend
+from seqfuse.ops.options import Extras, Options
+
+MOST_TOKENS = 2**31 - 1024  # rows are numbered in int32, up to the end of a tile
+# These may differ between ranks. All other options must not.
+LOCAL_OPTIONS = ("backend", "save", "group")
+
+Sizes = tuple[
+    tuple[int, ...], tuple[int, ...]
+]  # each rank's length of the queries, and of the keys
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """This rank's shapes, whether the op was given x or q, k and v."""
+
+    samples: int
+    grid: tuple[int, ...]
+    key_grid: tuple[int, ...]
+    key_heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a strategy works from. Grids are global."""
+
+    options: Options
+    shapes: Shapes
+    itemsize: int
+    grid: Grid
+    key_grid: Grid
+    spec: Spec
+    backend: Backend
+
+
+def agree(
+    operands: Mapping[str, Tensor | None], shapes: Shapes, extras: Extras, options: Options
+) -> Sizes | None:
+    """Check that the backend can run, and exchange the shard sizes unless they were given."""
+    like = next(iter(operands.values()))
+    assert like is not None
+    masked = "bias" if extras.bias is not None else "dropout_p" if options.dropout_p else None
+    error = selection.obstacle(options.backend, like, shapes.head_dim, masked)
+    exchanging = options.group is not None and options.shard_sizes is None
+    if error is not None:
+        if exchanging and options.group is not None:
+            report_failure(options.group, error)
+        raise error
+    if not exchanging or options.group is None:
+        return None
+
+    call: dict[str, object] = {
+        name: list(value) if isinstance(value, (list, tuple)) else value
+        for name, value in options._asdict().items()
+        if name not in LOCAL_OPTIONS
+    }
+    for name, value in {**operands, **extras._asdict()}.items():
+        name = "rope" if name in ("cos", "sin") else name
+        sharded = options.dim if name in ("x", "q", "k", "v") else -1
+        call[f"the shape of {name}"] = None if value is None else shape_around(value.shape, sharded)
+        call[f"the dtype of {name}"] = None if value is None else value.dtype
+    if extras.key_lengths is not None and extras.key_lengths.device.type == "cpu":
+        call["key_lengths"] = extras.key_lengths.tolist()
+    own = shapes.grid[options.dim - 1], shapes.key_grid[options.dim - 1]
+    queries, keys = exchange_sizes(options.group, own, call)
+    return queries, keys
+
+
+def prepare(
+    like: Tensor, shapes: Shapes, extras: Extras, options: Options, sizes: Sizes | None
+) -> Call:
+    """Checks what depends on the global grid. That is the same on every rank, so all raise."""
+    grid, key_grid = Grid(shapes.grid), Grid(shapes.key_grid)
+    if options.group is not None:
+        sizes = sizes or (tuple(options.shard_sizes or ()),) * 2
+        grid = _whole(shapes.grid, options.dim - 1, sizes[0])
+        key_grid = _whole(shapes.key_grid, options.dim - 1, sizes[1])
+    if shapes.samples * max(grid.tokens, key_grid.tokens) > MOST_TOKENS:
+        raise ValueError(f"the input may have {MOST_TOKENS:,} tokens over all samples and ranks")
+
+    window = None if options.window is None else tuple(options.window)
+    shift = None if options.shift is None else tuple(options.shift)
+    groups = token_groups(grid, window, shift, like.device)
+    rotary = key_ranges = None
+    if extras.cos is not None and extras.sin is not None:
+        target = (shapes.samples, *grid.shape, options.heads, extras.cos.shape[-1])
+        _check_broadcast("rope", extras.cos, target, "[B, *global grid, heads, R]")
+        rotary = Rotary.over(grid, extras.cos, extras.sin, options.halves)
+    if extras.bias is not None:
+        target = (shapes.samples, options.heads, grid.tokens, key_grid.tokens)
+        _check_broadcast("bias", extras.bias, target, "[B, heads, Lq, Lk]")
+    if extras.key_lengths is not None:
+        checks.length_values("key_lengths", extras.key_lengths, key_grid.tokens, options.packed)
+        key_ranges = KeyRanges.of(extras.key_lengths, options.packed, key_grid.tokens, like.device)
+    spec = Spec(
+        groups=groups,
+        key_groups=groups if key_grid == grid else token_groups(key_grid, None, None, like.device),
+        scale=shapes.head_dim**-0.5 if options.scale is None else options.scale,
+        causal=options.causal,
+        q_norm=extras.q_norm,
+        k_norm=extras.k_norm,
+        norm_eps=options.norm_eps,
+        rotary=rotary,
+        bias=extras.bias,
+        key_ranges=key_ranges,
+        dropout=None if extras.seed is None else Dropout(options.dropout_p, extras.seed),
+    )
+    backend = selection.resolve(options.backend, like, shapes.head_dim, spec)
+    return Call(options, shapes, like.itemsize, grid, key_grid, spec, backend)
+
+
+def sizes_as_tensor(sizes: Sizes | None, like: Tensor) -> Tensor:
+    """Exchanged sizes are kept for backward, on the CPU so that reading them needs no sync."""
+    if sizes is None:
+        return like.new_empty(0, dtype=torch.int64)
+    return torch.tensor(sizes, dtype=torch.int64, device="cpu")
+
+
+def sizes_from_tensor(sizes: Tensor) -> Sizes | None:
+    if sizes.numel() == 0:
+        return None
+    queries, keys = sizes.tolist()
+    return tuple(queries), tuple(keys)
+
+
+def by_token(tensor: Tensor, trailing: int) -> Tensor:
+    """`[B, *grid, ...]` as `[B, tokens, ...]`, where `...` is `trailing` axes."""
+    shape = tensor.shape
+    return tensor.reshape(shape[0], math.prod(shape[1:-trailing]), *shape[-trailing:])
+
+
+def _whole(shard: tuple[int, ...], axis: int, sizes: tuple[int, ...]) -> Grid:
+    return Grid((*shard[:axis], sum(sizes), *shard[axis + 1 :]), axis, sizes)
+
+
+def _check_broadcast(name: str, tensor: Tensor, target: Sequence[int], meaning: str) -> None:
+    pairs = zip(reversed(tensor.shape), reversed(target), strict=False)
+    if tensor.dim() > len(target) or any(size not in (1, wanted) for size, wanted in pairs):
+        raise ValueError(
+            f"{name} must broadcast to {meaning} = {list(target)}, got {list(tensor.shape)}"
+        )

@@ -1,0 +1,207 @@
+"""Argument checks that need only this rank's arguments. `call.py` has those that need all ranks'.
+
+They run under Dynamo too, so a message is formatted only once its check has failed.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from seqfuse.comm.collectives import checked_sizes
+from seqfuse.comm.group import SequenceParallel, rank_and_size
+from seqfuse.layout.rope import Rope
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def is_int(value: object) -> bool:
+    return isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool)
+
+
+def positive_int(name: str, value: int) -> None:
+    if not is_int(value):
+        raise TypeError(f"{name} must be an int, got {value!r}")
+    if value < 1:
+        raise ValueError(f"{name} must be at least 1, got {value}")
+
+
+def head_size(name: str, width: int, num_heads: int) -> int:
+    positive_int(name, width)
+    positive_int("num_heads", num_heads)
+    if width % num_heads:
+        raise ValueError(f"num_heads must divide {name} = {width}, got {num_heads}")
+    return width // num_heads
+
+
+def flag(name: str, value: bool) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+
+
+def number(name: str, value: float, low: float = -math.inf, high: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float, torch.SymFloat)):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not (low <= value <= high and -1e308 < value < 1e308):
+        raise ValueError(f"{name} must be finite and within [{low}, {high}], got {value}")
+    return float(value)
+
+
+def tensor(name: str, value: Tensor, like: Tensor | None = None, same_dtype: bool = True) -> None:
+    """A floating-point tensor, with the device and dtype of `like`."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if value.is_nested or value.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, not a nested or sparse one")
+    if value.dtype not in DTYPES:
+        raise TypeError(f"{name} must have a dtype of {DTYPES}, got {value.dtype}")
+    if like is not None:
+        if same_dtype and value.dtype != like.dtype:
+            raise TypeError(f"{name} must have the input's dtype {like.dtype}, got {value.dtype}")
+        same_device(name, value, like)
+
+
+def same_device(name: str, value: Tensor, like: Tensor) -> None:
+    if value.device != like.device:
+        raise ValueError(f"{name} must be on the input's device {like.device}, got {value.device}")
+
+
+def shaped(name: str, value: Tensor, shape: tuple[int, ...]) -> None:
+    if tuple(value.shape) != shape:
+        raise ValueError(f"{name} must have shape {shape}, got {tuple(value.shape)}")
+
+
+def tokens(name: str, x: Tensor, width: int | None = None) -> None:
+    """`[B, *grid, C]`."""
+    tensor(name, x)
+    if x.dim() < 3 or (x.shape[-1] == 0 if width is None else x.shape[-1] != width):
+        raise ValueError(f"{name} must be [B, *grid, {width or 'C'}], got shape {tuple(x.shape)}")
+
+
+def qkv(q: Tensor, k: Tensor, v: Tensor, packed: bool) -> None:
+    for name, value in (("q", q), ("k", k), ("v", v)):
+        tensor(name, value, q)
+        if value.dim() < 4 or value.shape[-1] == 0 or value.shape[-2] == 0:
+            raise ValueError(
+                f"{name} must be [B, *grid, heads, D] with heads and D at least 1, "
+                f"got shape {tuple(value.shape)}"
+            )
+    if k.shape[0] != (1 if packed else q.shape[0]) or k.shape[-1] != q.shape[-1]:
+        raise ValueError(
+            f"k must have the batch and head size of q {tuple(q.shape)}, got {tuple(k.shape)}"
+        )
+    if q.shape[-2] % k.shape[-2]:
+        raise ValueError(f"the {k.shape[-2]} heads of k must divide the {q.shape[-2]} heads of q")
+    shaped("v", v, tuple(k.shape))
+
+
+def same_grid(q: Tensor, k: Tensor, because: str) -> None:
+    if tuple(q.shape[1:-2]) != tuple(k.shape[1:-2]):
+        raise ValueError(
+            f"with {because}, k must have the grid of q {tuple(q.shape[1:-2])}, "
+            f"got {tuple(k.shape[1:-2])}"
+        )
+
+
+def layer(name: str, weight: Tensor, bias: Tensor | None, inputs: int, like: Tensor) -> None:
+    tensor(f"{name}_weight", weight, like)
+    if weight.dim() != 2 or weight.shape[0] == 0 or weight.shape[1] != inputs:
+        raise ValueError(
+            f"{name}_weight must be [outputs, {inputs}], got shape {tuple(weight.shape)}"
+        )
+    if bias is not None:
+        tensor(f"{name}_bias", bias, like)
+        shaped(f"{name}_bias", bias, (weight.shape[0],))
+
+
+def window(size: Sequence[int] | None, shift: Sequence[int] | None, axes: int | None) -> None:
+    """`axes` is None while the grid is not known yet."""
+    if size is None:
+        if shift is not None:
+            raise ValueError(f"shift {shift} needs a window")
+        return
+    for name, value in (("window", size), ("shift", size if shift is None else shift)):
+        if not isinstance(value, (list, tuple)) or not all(is_int(entry) for entry in value):
+            raise TypeError(f"{name} must be a tuple of ints, one per grid axis, got {value!r}")
+        wanted = len(size) if axes is None else axes
+        if len(value) != wanted or not value:
+            raise ValueError(
+                f"{name} must have {wanted or 1} entries, one per grid axis, got {value}"
+            )
+    if any(entry < 1 and entry != -1 for entry in size):
+        raise ValueError(f"window entries must be positive, or -1 for a whole axis, got {size}")
+
+
+def rope(value: Rope, like: Tensor, head_dim: int, shared_keys: bool) -> None:
+    if not isinstance(value, Rope):
+        raise TypeError(f"rope must be a seqfuse.Rope, got {type(value).__name__}")
+    same_device("rope", value.cos, like)
+    if value.cos.shape[-1] > head_dim:
+        raise ValueError(f"rope turns {value.cos.shape[-1]} channels, but a head has {head_dim}")
+    if shared_keys and value.cos.dim() > 1 and value.cos.shape[-2] != 1:
+        raise ValueError("rope cannot have a table per head when k has fewer heads than q")
+
+
+def bias(value: Tensor, like: Tensor) -> Tensor:
+    """`value` with four axes."""
+    if isinstance(value, Tensor) and value.dtype == torch.bool:
+        same_device("bias", value, like)
+    else:
+        tensor("bias", value, like, same_dtype=False)
+    if value.dim() > 4:
+        raise ValueError(f"bias must broadcast to [B, heads, Lq, Lk], got {tuple(value.shape)}")
+    return value[(None,) * (4 - value.dim())]
+
+
+def lengths(name: str, value: Tensor | Sequence[int], samples: int) -> Tensor:
+    """One integer per sample, as a tensor. The op checks the values."""
+    if isinstance(value, (list, tuple)) and all(is_int(entry) for entry in value):
+        value = torch.tensor(value, dtype=torch.int64, device="cpu")
+    if not isinstance(value, Tensor) or value.dtype not in INTEGERS:
+        got = value.dtype if isinstance(value, Tensor) else repr(value)
+        raise TypeError(f"{name} must be a list of ints or an integer tensor, got {got}")
+    shaped(name, value, (samples,))
+    return value.long()
+
+
+def length_values(name: str, value: Tensor, keys: int, packed: bool) -> None:
+    if value.device.type != "cpu" or torch.compiler.is_compiling():  # reading them would stall
+        return
+    values = value.tolist()
+    if any(not 0 <= length <= keys for length in values):
+        raise ValueError(f"{name} must lie between 0 and the {keys} keys, got {values}")
+    if packed and sum(values) != keys:
+        raise ValueError(f"{name} {values} must add up to the {keys} rows of the packed context")
+
+
+def parallel_type(value: SequenceParallel | None) -> None:
+    if value is not None and not isinstance(value, SequenceParallel):
+        raise TypeError(
+            f"parallel must be a seqfuse.SequenceParallel or None, got {type(value).__name__}"
+        )
+
+
+def sharding(
+    parallel: SequenceParallel | None, shard_sizes: Sequence[int] | None, grid: Sequence[int]
+) -> str | None:
+    """The name of the group to exchange with; None for one device, or a group of one."""
+    parallel_type(parallel)
+    if parallel is None:
+        if shard_sizes is not None:
+            raise ValueError("shard_sizes needs parallel=SequenceParallel(...)")
+        return None
+    rank, ranks = rank_and_size(parallel.group_name)
+    if parallel.dim > len(grid):
+        raise ValueError(
+            f"parallel.dim must be a grid axis, from 1 to {len(grid)}, got {parallel.dim}"
+        )
+    if shard_sizes is not None:
+        sizes = checked_sizes(shard_sizes, ranks, "shard_sizes")
+        if sizes[rank] != grid[parallel.dim - 1]:
+            raise ValueError(
+                f"shard_sizes {sizes} give rank {rank} a length of {sizes[rank]}, but its input "
+                f"has {grid[parallel.dim - 1]} along dim {parallel.dim}"
+            )
+    return parallel.group_name if ranks > 1 else None

@@ -1,0 +1,181 @@
+"""Registers an attention op with `torch.library`, under an `autograd.Function`.
+
+Forward and backward are one opaque op each, so `torch.compile` sees no graph break and cannot
+reorder an exchange and the compute that hides it.
+"""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from seqfuse.ops.options import EXTRAS_SCHEMA, OPTIONS_SCHEMA, Extras, Options
+
+Tensors = Sequence[Any]  # each a Tensor or None
+LEARNED_EXTRAS = 3
+
+
+class Outputs(NamedTuple):
+    """What a forward op returns. Tensors that a call does not need are empty."""
+
+    result: Tensor
+    second: Tensor  # `attention`: the log-sum-exp. `attention_block`: attention's output
+    stash: Tensor  # flat; whatever else the strategy keeps for backward
+    stats: Tensor  # the same in float32
+    sizes: Tensor  # the shard sizes, if they were exchanged
+
+
+class Saved(NamedTuple):
+    """What a backward op gets. Operands and outputs that it does not read are None."""
+
+    cotangents: Tensors  # of `result` and `second`
+    operands: Tensors
+    outputs: Outputs
+    extras: Extras
+    options: Options
+    key_shape: Sequence[int]  # of the second operand
+    wanted: Sequence[bool]  # for each operand and learned extra
+
+
+Forward = Callable[[Tensors, Extras, Options], Outputs]
+Backward = Callable[[Saved], Tensors]
+
+
+class AttentionOp:
+    """Calling it runs `forward`, or `fake` when tracing, and records `backward`.
+
+    Args:
+        operands: the schema of the op's own tensors.
+        keep: from the operands and outputs, those that backward reads, and None for the others.
+        gradient_like: for each operand, a fresh tensor like its gradient.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        operands: Sequence[str],
+        forward: Forward,
+        fake: Forward,
+        keep: Callable[[Tensors, Outputs, Options], tuple[Tensors, Tensors]],
+        backward: Backward,
+        gradient_like: Backward,
+    ) -> None:
+        self._count, self._keep = len(operands), keep
+        self._outputs = len(Outputs._fields)
+        shared = f"{EXTRAS_SCHEMA}, {OPTIONS_SCHEMA}"
+
+        def run_forward(*arguments: Any) -> tuple[Tensor, ...]:
+            with _without_autocast(arguments[0]):
+                # Detached, since autograd forbids changing a view that was made inside an op.
+                return tuple(t.detach() for t in forward(*self._unflatten(arguments)))
+
+        def run_backward(*arguments: Any) -> tuple[Tensor, ...]:
+            with _without_autocast(arguments[0]):
+                return self._gradients(backward, arguments)
+
+        self.forward_op = torch.library.custom_op(
+            f"seqfuse::{name}",
+            run_forward,
+            mutates_args=(),
+            schema=f"({', '.join(operands)}, {shared}) -> {_tensors(self._outputs)}",
+        )
+        self.forward_op.register_fake(lambda *arguments: tuple(fake(*self._unflatten(arguments))))
+        self.forward_op.register_autograd(self._backward, setup_context=self._remember)
+
+        names = ["dsecond", *(operand.split()[1] for operand in operands), *Outputs._fields]
+        saved = ", ".join(f"Tensor? {name}" for name in names)
+        self.backward_op = torch.library.custom_op(
+            f"seqfuse::{name}_backward",
+            run_backward,
+            mutates_args=(),
+            schema=f"(Tensor dresult, {saved}, {shared}, SymInt[] key_shape, bool[] wanted) -> "
+            + _tensors(self._count + LEARNED_EXTRAS),
+        )
+        self.backward_op.register_fake(
+            lambda *arguments: self._gradients(_with_extras(gradient_like), arguments)
+        )
+        self._overload = getattr(torch.ops.seqfuse, name).default
+
+    def __call__(self, operands: Tensors, extras: Extras, options: Options) -> tuple[Tensor, ...]:
+        outputs: tuple[Tensor, ...]
+        if options.save and not torch.compiler.is_compiling():
+            outputs = _Function.apply(*operands, *extras, *options, self)
+        else:  # the op carries the same backward, for the compiler and for export
+            outputs = self._overload(*operands, *extras, *options)
+        return outputs
+
+    def _unflatten(self, arguments: Sequence[Any]) -> tuple[Tensors, Extras, Options]:
+        end = self._count + len(Extras._fields)
+        extras = Extras(*arguments[self._count : end])
+        return arguments[: self._count], extras, Options(*arguments[end:])
+
+    def _remember(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        operands, extras, ctx.options = self._unflatten(inputs)
+        ctx.key_shape = operands[1].shape
+        operands, outputs = self._keep(operands, Outputs(*output), ctx.options)
+        ctx.save_for_backward(*operands, *outputs, *extras)
+        ctx.mark_non_differentiable(*output[2 if ctx.options.return_lse else 1 :])
+        ctx.set_materialize_grads(False)
+        ctx.result_like = output[0].shape, output[0].dtype, output[0].device
+
+    def _backward(self, ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        dresult, dsecond = cotangents[0], cotangents[1] if ctx.options.return_lse else None
+        if dresult is None:
+            shape, dtype, device = ctx.result_like
+            dresult = torch.zeros(shape, dtype=dtype, device=device)
+        wanted = list(ctx.needs_input_grad[: self._count + LEARNED_EXTRAS])
+        grads = self.backward_op(
+            dresult, dsecond, *ctx.saved_tensors, *ctx.options, ctx.key_shape, wanted
+        )
+        rest = (None,) * (len(ctx.needs_input_grad) - len(wanted))
+        return *(grad if want else None for grad, want in zip(grads, wanted, strict=True)), *rest
+
+    def _gradients(self, backward: Backward, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
+        """An op cannot return None, so a gradient that is not wanted is an empty tensor."""
+        start = 2 + self._count
+        end = start + self._outputs
+        operands, extras, options = self._unflatten((*arguments[2:start], *arguments[end:-2]))
+        outputs = Outputs(*arguments[start:end])
+        saved = Saved(arguments[:2], operands, outputs, extras, options, *arguments[-2:])
+        return tuple(
+            grad.detach() if want else arguments[0].new_empty(0)
+            for grad, want in zip(backward(saved), saved.wanted, strict=True)
+        )
+
+
+class _Function(torch.autograd.Function):
+    """The last argument is the `AttentionOp`."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        *inputs, ctx.op = arguments
+        outputs: tuple[Tensor, ...] = ctx.op._overload(*inputs)
+        ctx.op._remember(ctx, inputs, outputs)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        op: AttentionOp = ctx.op
+        return op._backward(ctx, *cotangents)
+
+
+def _with_extras(gradient_like: Backward) -> Backward:
+    def fake(saved: Saved) -> Tensors:
+        learned = saved.extras[:LEARNED_EXTRAS]
+        return *gradient_like(saved), *(t if t is None else t.new_empty(t.shape) for t in learned)
+
+    return fake
+
+
+def _tensors(count: int) -> str:
+    return "(" + ", ".join(["Tensor"] * count) + ")"
+
+
+def _without_autocast(like: Tensor) -> contextlib.AbstractContextManager[object]:
+    """The operands are cast already, and sums that we keep in float32 must stay so."""
+    kind = like.device.type
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        return torch.autocast(kind, enabled=False)
+    return contextlib.nullcontext()

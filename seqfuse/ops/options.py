@@ -1,0 +1,46 @@
+"""The checked arguments of a call, in the plain types that a `torch.library` op can take."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Extras(NamedTuple):
+    """The optional tensors. The first three may take a gradient."""
+
+    q_norm: Tensor | None = None
+    k_norm: Tensor | None = None
+    bias: Tensor | None = None
+    cos: Tensor | None = None
+    sin: Tensor | None = None
+    key_lengths: Tensor | None = None
+    seed: Tensor | None = None
+
+
+class Options(NamedTuple):
+    heads: int
+    window: Sequence[int] | None
+    shift: Sequence[int] | None
+    causal: bool
+    scale: float | None
+    norm_eps: float
+    halves: bool
+    packed: bool  # the samples' keys lie one after another in one sample of k and v
+    dropout_p: float
+    return_lse: bool
+    group: str | None  # None is one device
+    dim: int
+    strategy: str
+    chunks: int | None
+    shard_sizes: Sequence[int] | None
+    backend: str
+    save: bool  # whether backward may follow
+
+
+EXTRAS_SCHEMA = ", ".join(f"Tensor? {name}" for name in Extras._fields)
+OPTIONS_SCHEMA = (
+    "int heads, SymInt[]? window, SymInt[]? shift, bool causal, float? scale, float norm_eps, "
+    "bool halves, bool packed, float dropout_p, bool return_lse, str? group, int dim, "
+    "str strategy, int? chunks, SymInt[]? shard_sizes, str backend, bool save"
+)

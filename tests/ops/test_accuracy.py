@@ -1,0 +1,144 @@
+"""Outputs and every gradient, on every backend, by the accuracy rule."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import seqfuse
+from tests.support import BACKENDS, DEVICE, ON_GPU, reference
+from tests.support.cases import DTYPES, Case, check_attention, check_block, draw
+from tests.support.compare import assert_accurate
+
+every_backend = pytest.mark.parametrize("backend", BACKENDS)
+attention_backends = pytest.mark.parametrize("backend", ["torch", "triton"])
+
+
+@attention_backends
+@pytest.mark.parametrize("seed", range(30))
+def test_attention_over_random_cases(seed, backend, launches):
+    check_attention(draw(seed), backend)
+    assert bool(launches) == (backend != "torch")
+
+
+@every_backend
+@pytest.mark.parametrize("seed", range(100, 124))
+def test_block_over_random_cases(seed, backend, launches):
+    check_block(draw(seed), backend)
+    assert bool(launches) == (backend != "torch")
+
+
+@pytest.mark.parametrize("seed", range(200, 210))
+def test_float64(seed):
+    case = replace(draw(seed), dtype=torch.float64)
+    check_attention(case, "torch")
+    check_block(case, "auto")
+
+
+LONG = [
+    Case((300,), samples=1, head_dim=72, norm=True, rope="adjacent"),
+    Case((270,), samples=1, heads=1, head_dim=88, causal=True, norm=True, rope="halves"),
+    Case((3, 9, 11), samples=1, heads=1, window=(-1, 8, 8), shift=(0, 0, 1), causal=True),
+]
+if ON_GPU:
+    LONG += [
+        Case((4, 23, 40), 1, 16, 72, window=window, norm=True, rope="adjacent")
+        for window in (None, (-1, 1, 1), (1, -1, -1), (1, 8, 8), (2, 8, 8), (-1, 8, 8))
+    ]
+
+
+@pytest.mark.parametrize("backend", [*BACKENDS, "auto"])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("case", LONG, ids=lambda case: f"{case.grid}-{case.window}")
+def test_long_groups(case, dtype, backend):
+    check_block(replace(case, dtype=dtype), backend)
+
+
+@pytest.mark.parametrize("backend", ["torch", "fused"])
+@pytest.mark.parametrize("length", [1, 3, 17, 129])
+@pytest.mark.parametrize("head_dim", [1, 10, 36, 72, 88, 160, 256])
+def test_odd_sizes(head_dim, length, backend):
+    rope = "adjacent" if head_dim > 1 else None
+    case = Case((length,), 1, 2, head_dim, torch.bfloat16, norm=head_dim > 1, rope=rope, width=24)
+    check_block(case, backend)
+
+
+@attention_backends
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case((2,), key_grid=(5,), causal=True),
+        Case((5,), key_grid=(2,), causal=True),
+        Case((150,), key_grid=(70,), causal=True, lse=True, samples=1),
+        Case((3, 4, 5), key_grid=(9,), dtype=torch.float16),
+        Case((70,), heads=6, key_heads=2, rope="halves", lse=True),
+        Case((6, 5), heads=4, key_heads=1, window=(4, 2), causal=True),
+        Case((70,), samples=3, key_lengths=(70, 0, 33), lse=True, rope="adjacent"),
+        Case((140,), samples=1, scale=-0.3),
+        Case((140,), samples=1, scale=0.0),
+        Case((2100,), samples=1, heads=1, key_grid=(7,), key_lengths=(5,), dtype=torch.float16),
+    ],
+    ids=[
+        "2 on 5", "5 on 2", "150 on 70", "grid on text", "GQA", "GQA in windows", "key_lengths",
+        "negative scale", "zero scale", "queries split for dK",
+    ],
+)  # fmt: skip
+def test_keys_and_scales(case, backend):
+    check_attention(case, backend)
+
+
+@attention_backends
+@pytest.mark.parametrize(
+    "case",
+    [Case((5,), samples=0), Case((0,), key_grid=(4,)), Case((4,), key_grid=(0,), lse=True)],
+    ids=["no samples", "no queries", "no keys"],
+)
+def test_nothing_to_attend_to(case, backend, launches):
+    check_attention(case, backend)
+    assert launches == []
+
+
+@every_backend
+@pytest.mark.parametrize("case", [Case((5,), samples=0), Case((3, 0), window=(2, 2), norm=True)])
+def test_empty_block(case, backend, launches):
+    check_block(case, backend)
+    assert launches == []
+
+
+@every_backend
+@pytest.mark.parametrize("length", [20, 140])
+def test_large_fp16_values_through_the_norm(length, backend):
+    case = Case((length,), samples=1, dtype=torch.float16, norm=True)
+    x = case.random(1, length, 32, size=300)
+    check_block(case, backend, x=x, out_weight=case.random(32, 32, size=1e-3))
+
+
+@every_backend
+@pytest.mark.parametrize("length", [9, 140])
+@pytest.mark.parametrize("loss", [torch.sum, lambda y: y.transpose(1, -1).contiguous()])
+def test_cotangents_with_odd_strides(loss, length, backend):
+    case = Case((length,), samples=1)
+    with seqfuse.use_backend(backend):
+        for name, tensors in (("attention", case.qkv()), ("attention_block", case.block())):
+            more = {"num_heads": 2} if name == "attention_block" else {}
+            ours, theirs = (
+                lambda op=op, more=more, **t: loss(op(**t, **more))
+                for op in (getattr(seqfuse, name), getattr(reference, name))
+            )
+            assert_accurate(ours, theirs, tensors)
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 150, 150), (150, 150), (2, 1, 1, 150), (2, 150, 1)])
+@pytest.mark.parametrize("causal", [False, True])
+def test_bias(shape, causal):
+    case = Case((10, 15), causal=causal, lse=True)
+    check_attention(case, "torch", bias=case.random(*shape))
+    check_attention(case, "auto", bias=torch.rand(shape, device=DEVICE) < 0.7)
+
+
+def test_fully_masked_rows():
+    case = Case((6,), lse=True)
+    bias = case.random(6, 6)
+    bias[2] = -torch.inf
+    check_attention(case, "torch", bias=bias)
+    check_attention(case, "torch", bias=bias.isfinite())

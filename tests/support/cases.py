@@ -1,0 +1,132 @@
+"""Seeded inputs for the property tests."""
+
+import math
+import random
+from dataclasses import dataclass, replace
+
+import torch
+
+import seqfuse
+from tests.support import DEVICE, ON_GPU, reference
+from tests.support.compare import assert_accurate
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class Case:
+    grid: tuple
+    samples: int = 2
+    heads: int = 2
+    head_dim: int = 16
+    dtype: torch.dtype = torch.float32
+    window: tuple | None = None
+    shift: tuple | None = None
+    causal: bool = False
+    scale: float | None = None
+    rope: str | None = None  # the pairing
+    rope_shape: tuple | None = None  # by default, the grid and the whole head
+    layout: str = "dense"
+    # `attention` only
+    key_grid: tuple | None = None
+    key_heads: int | None = None
+    key_lengths: tuple | None = None
+    lse: bool = False
+    # `attention_block` only
+    norm: bool = False
+    biases: bool = True
+    width: int | None = None
+
+    def random(self, *shape, size=1.0):
+        return (torch.randn(shape) * size).to(DEVICE, self.dtype)
+
+    def activation(self, *shape):
+        """Random values in this case's memory layout."""
+        if self.layout == "transposed":
+            return self.random(shape[1], shape[0], *shape[2:]).transpose(0, 1)
+        if self.layout == "offset":
+            return self.random(math.prod(shape) + 1)[1:].view(shape)
+        if self.layout == "padded":
+            return self.random(*shape[:-1], shape[-1] + 3)[..., : shape[-1]]
+        if self.layout == "stepped":
+            return self.random(*shape[:-1], 2 * shape[-1])[..., ::2]
+        return self.random(*shape)
+
+    def options(self):
+        options = {name: getattr(self, name) for name in ("window", "shift", "causal", "scale")}
+        if self.rope:  # the two channels of a pair get different angles
+            shape = self.rope_shape or (*self.grid, 1, self.head_dim // 2 * 2)
+            angles = 6 * torch.rand(shape).to(DEVICE)
+            options["rope"] = seqfuse.Rope(angles.cos(), angles.sin(), self.rope)
+        return options | ({} if self.key_lengths is None else {"key_lengths": self.key_lengths})
+
+    def qkv(self):
+        keys = self.samples, *(self.key_grid or self.grid), self.key_heads or self.heads
+        q = self.activation(self.samples, *self.grid, self.heads, self.head_dim)
+        return {"q": q} | {name: self.activation(*keys, self.head_dim) for name in "kv"}
+
+    def block(self):
+        inner = self.heads * self.head_dim
+        width = self.width or inner
+        tensors = {
+            "x": self.activation(self.samples, *self.grid, width),
+            "qkv_weight": self.random(3 * inner, width, size=width**-0.5),
+            "qkv_bias": self.random(3 * inner, size=0.3) if self.biases else None,
+            "out_weight": self.random(width, inner, size=inner**-0.5),
+            "out_bias": self.random(width) if self.biases else None,
+        }
+        if self.norm:
+            tensors |= {f"{n}_norm_weight": 1 + self.random(self.head_dim, size=0.2) for n in "qk"}
+        return tensors
+
+
+def check_attention(case, backend, attention=seqfuse.attention, **more):
+    """`more` are further tensors, such as a bias."""
+    options = case.options() | {"return_lse": case.lse}
+    with seqfuse.use_backend(backend):
+        assert_accurate(
+            lambda **tensors: attention(**tensors, **options),
+            lambda **tensors: reference.attention(**tensors, **options),
+            case.qkv() | more,
+        )
+
+
+def check_block(case, backend, block=seqfuse.attention_block, **more):
+    options = case.options() | {"num_heads": case.heads}
+    with seqfuse.use_backend(backend):
+        assert_accurate(
+            lambda **tensors: block(**tensors, **options),
+            lambda **tensors: reference.attention_block(**tensors, **options),
+            case.block() | more,
+        )
+
+
+def draw(seed, most_tokens=1500 if ON_GPU else 200):
+    """A case with a random geometry, dtype, head size and memory layout."""
+    rng = random.Random(seed)
+    axes = rng.randint(1, 3)
+    grid = tuple(rng.randint(1, round(most_tokens ** (1 / axes))) for _ in range(axes))
+    case = Case(
+        grid,
+        samples=rng.randint(1, 3),
+        heads=rng.randint(1, 3),
+        head_dim=rng.choice([4, 10, 16, 24, 40, 64, 72, 80, 88, 128]),
+        dtype=DTYPES[seed % 3],
+        causal=rng.random() < 0.3,
+        scale=rng.choice([None, None, 0.1]),
+        layout=rng.choice(["dense", "dense", "transposed", "offset", "padded", "stepped"]),
+        lse=rng.random() < 0.3,
+        norm=rng.random() < 0.6,
+        biases=rng.random() < 0.7,
+        width=rng.choice([None, 20, 64]),
+    )
+    if rng.random() < 0.7:
+        window = tuple(rng.choice([-1, 1, rng.randint(1, n + 2), rng.randint(1, n)]) for n in grid)
+        shift = tuple(rng.randint(0, 9) for _ in grid) if rng.random() < 0.5 else None
+        case = replace(case, window=window, shift=shift)
+    if rng.random() < 0.6:
+        full = (case.samples, *grid, case.heads)
+        shape = [n if rng.random() < 0.6 else 1 for n in full][rng.randint(0, 1) :]
+        width = rng.choice([case.head_dim, 2 * rng.randint(1, case.head_dim // 2)])
+        case = replace(case, rope=rng.choice(["adjacent", "halves"]), rope_shape=(*shape, width))
+    return case

@@ -1,0 +1,21 @@
+"""What every test process sets up, ranks included."""
+
+import os
+
+import torch
+
+from tests.support import ON_GPU, guards
+
+
+def configure():
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+    if not ON_GPU:
+        # This fills every fresh buffer with NaN, so reading what nobody wrote fails a test.
+        torch.use_deterministic_algorithms(True)
+        guards.watch_interpreter()
+
+
+def without_interpreter():
+    """The environment for a child process that compiles kernels."""
+    return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

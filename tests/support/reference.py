@@ -1,0 +1,82 @@
+"""Attention as the formula, with an explicit mask. It shares no code with the package.
+
+In float64 it is the truth; in any other dtype it is "plain PyTorch".
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+
+def wide(x):
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def allowed_pairs(grid, window, shift):
+    """`[L, L]`: whether two tokens share a window."""
+    axes = torch.meshgrid(*[torch.arange(n) for n in grid], indexing="ij")
+    same = torch.ones(math.prod(grid), math.prod(grid), dtype=torch.bool)
+    for c, size, offset in zip(axes, window, shift or [0] * len(grid), strict=True):
+        if size != -1:
+            number = (c.flatten() + offset) // size
+            same &= number[:, None] == number[None, :]
+    return same
+
+
+def rms_norm(x, weight, eps):
+    if weight is None:
+        return x
+    return (wide(x) * (wide(x).square().mean(-1, keepdim=True) + eps).rsqrt()).to(x.dtype) * weight
+
+
+def rotate(x, rope):
+    if rope is None:
+        return x
+    width = rope.cos.shape[-1]
+    c = torch.arange(width, device=x.device)
+    first = c % 2 == 0 if rope.pairs == "adjacent" else c < width // 2
+    distance = 1 if rope.pairs == "adjacent" else width // 2
+    partner = x[..., torch.where(first, c + distance, c - distance)] * torch.where(first, -1, 1)
+    return torch.cat(
+        [(x[..., :width] * rope.cos + partner * rope.sin).to(x.dtype), x[..., width:]], -1
+    )
+
+
+def attention(
+    q, k, v, *, window=None, shift=None, causal=False, scale=None, bias=None, key_lengths=None,
+    rope=None, return_lse=False, dropped=None,
+):  # fmt: skip
+    """`dropped` is `[B, heads, Lq, Lk]`, and multiplies the weights."""
+    shape, sharing = q.shape, q.shape[-2] // k.shape[-2]
+    q, k, v = (t.flatten(1, -3).transpose(1, 2) for t in (rotate(q, rope), rotate(k, rope), v))
+    k, v = k.repeat_interleave(sharing, 1), v.repeat_interleave(sharing, 1)
+    scores = wide(q @ k.mT * (shape[-1] ** -0.5 if scale is None else scale))
+    allowed = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device)
+    if window is not None:
+        allowed = allowed_pairs(shape[1:-2], window, shift).to(q.device)
+    if causal:
+        allowed = allowed.tril()
+    if key_lengths is not None:
+        lengths = torch.as_tensor(key_lengths, device=q.device)[:, None, None, None]
+        allowed = allowed & (torch.arange(k.shape[2], device=q.device) < lengths)
+    if bias is not None and bias.dtype == torch.bool:
+        allowed = allowed & bias
+    elif bias is not None:
+        allowed, scores = allowed & (bias > -math.inf), scores + bias
+    empty = ~allowed.any(-1, keepdim=True)
+    scores = scores.masked_fill(~allowed, -math.inf).masked_fill(empty, 0)
+    weights = scores.softmax(-1).masked_fill(empty, 0)
+    weights = weights if dropped is None else weights * dropped
+    out = (weights.to(v.dtype) @ v).transpose(1, 2).reshape(shape)
+    lse = scores.logsumexp(-1, keepdim=True).masked_fill(empty, -math.inf)
+    return (out, lse.transpose(1, 2).reshape(shape[:-1])) if return_lse else out
+
+
+def attention_block(
+    x, qkv_weight, qkv_bias, out_weight, out_bias, num_heads, *,
+    q_norm_weight=None, k_norm_weight=None, norm_eps=1e-6, **options,
+):  # fmt: skip
+    q, k, v = F.linear(x, qkv_weight, qkv_bias).unflatten(-1, (3, num_heads, -1)).unbind(-3)
+    q, k = rms_norm(q, q_norm_weight, norm_eps), rms_norm(k, k_norm_weight, norm_eps)
+    return F.linear(attention(q, k, v, **options).flatten(-2), out_weight, out_bias)
