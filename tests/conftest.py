@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support import environment, guards, ranks
+from tests.support import environment, ranks
 
 environment.configure()
 
@@ -14,7 +14,9 @@ def _seeded():
 @pytest.fixture
 def launches():
     """The names of the Triton kernels launched so far."""
-    with guards.counting() as names:
+    from seqfuse.kernels.launch import recording  # after TRITON_INTERPRET is set
+
+    with recording() as names:
         yield names
 
 

@@ -52,6 +52,20 @@ def using(launcher: Launcher) -> Iterator[None]:
         _launcher = before
 
 
+@contextlib.contextmanager
+def recording() -> Iterator[list[str]]:
+    """Lists the names of the kernels that are launched within the block."""
+    names: list[str] = []
+
+    class Recording(Launcher):
+        def run(self, kernel: Any, tile: Tile, programs: int, arguments: tuple[Any, ...]) -> None:
+            super().run(kernel, tile, programs, arguments)
+            names.append(kernel.fn.__name__)
+
+    with using(Recording()):
+        yield names
+
+
 def choose_tile(kernel: str, like: Tensor, length: int = 0, indirect: bool = False) -> Tile:
     """The tile for activations `like`, whose longest group has `length` tokens."""
     head_dim = like.shape[3] if like.dim() == 4 else 0

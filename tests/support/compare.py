@@ -1,4 +1,4 @@
-"""The accuracy rule: against float64, at most twice plain PyTorch's error, plus a rounding floor."""
+"""The accuracy rule: at most twice plain PyTorch's error against float64, plus a floor."""
 
 import torch
 

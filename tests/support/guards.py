@@ -1,24 +1,7 @@
-"""Makes Triton's interpreter as unforgiving as a GPU, and counts launches on either."""
-
-import contextlib
+"""Makes Triton's interpreter as unforgiving as a GPU."""
 
 import numpy as np
 import torch
-
-from seqfuse.kernels import launch
-
-
-@contextlib.contextmanager
-def counting():
-    names = []
-
-    class Counting(launch.Launcher):
-        def run(self, kernel, *arguments):
-            super().run(kernel, *arguments)
-            names.append(kernel.fn.__name__)
-
-    with launch.using(Counting()):
-        yield names
 
 
 def tensors_in(value):

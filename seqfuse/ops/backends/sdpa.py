@@ -36,7 +36,9 @@ class CpuFlash(Kernel):
 
     def backward(self, inputs: QKV, out: Tensor, lse: Tensor, dout: Tensor) -> QKV:
         op = aten._scaled_dot_product_flash_attention_for_cpu_backward
-        dq, dk, dv = op(dout, *inputs, out, lse, 0.0, self.causal, scale=self.scale)
+        # In half precision it rounds the scores' gradient, and a norm weight's sum shows that.
+        tensors = (tensor.to(lse.dtype) for tensor in (dout, *inputs, out))
+        dq, dk, dv = op(*tensors, lse, 0.0, self.causal, scale=self.scale)
         return dq, dk, dv
 
 

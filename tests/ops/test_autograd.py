@@ -1,0 +1,196 @@
+"""How the ops behave under autograd, autocast and checkpointing, and what they keep."""
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import seqfuse
+from seqfuse.layout.cache import TABLES
+from tests.support import BACKENDS, DEVICE, reference
+from tests.support.cases import Case
+from tests.support.compare import evaluate
+from tests.support.ranks import on_ranks
+
+CASE = Case((4, 5), window=(3, 2), norm=True, rope="adjacent")
+every_backend = pytest.mark.parametrize("backend", BACKENDS)
+
+
+def block_of(case, **more):
+    options = case.options() | {"num_heads": case.heads} | more
+    return lambda **tensors: seqfuse.attention_block(**tensors, **options)
+
+
+@every_backend
+def test_only_what_requires_grad_gets_one(backend):
+    block, tensors = block_of(CASE), CASE.block()
+    with seqfuse.use_backend(backend):
+        everything = {name: t.clone().requires_grad_() for name, t in tensors.items()}
+        block(**everything).square().sum().backward()
+        assert not block(**tensors).requires_grad
+        for name, tensor in tensors.items():
+            leaf = tensor.clone().requires_grad_()
+            block(**tensors | {name: leaf}).square().sum().backward()
+            torch.testing.assert_close(leaf.grad, everything[name].grad)
+
+
+@every_backend
+@pytest.mark.parametrize("grid", [(7, 3), (3, 47)])
+def test_inference_then_training_twice(grid, backend):
+    case = Case(
+        grid, samples=1, window=(-1, 46), norm=True, rope="halves", rope_shape=(grid[1], 1, 8)
+    )
+    block, tensors = block_of(case), case.block()
+    with seqfuse.use_backend(backend):
+        with torch.inference_mode():
+            served = block(**tensors)
+        x = tensors["x"].requires_grad_()
+        y = block(**tensors)
+    assert torch.equal(served, y)
+    y.sum().backward(retain_graph=True)
+    once = x.grad.clone()
+    y.sum().backward()
+    torch.testing.assert_close(x.grad, 2 * once)
+
+
+def test_the_output_may_be_changed_in_place():
+    tensors = CASE.block()
+    x, block = tensors["x"].requires_grad_(), block_of(CASE)
+    expected = torch.autograd.grad((block(**tensors) + x).sum(), x)
+    torch.testing.assert_close(torch.autograd.grad(block(**tensors).add_(x).sum(), x), expected)
+
+
+def test_a_second_derivative_is_refused():
+    tensors = CASE.block()
+    x = tensors["x"].requires_grad_()
+    (grad,) = torch.autograd.grad(block_of(CASE)(**tensors).square().sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="attention_block_backward"):
+        grad.sum().backward()
+
+
+def test_backward_runs_on_the_backend_of_its_forward(launches):
+    tensors = CASE.block()
+    tensors["x"].requires_grad_()
+    with seqfuse.use_backend("triton"):
+        y = block_of(CASE)(**tensors)
+    with seqfuse.use_backend("torch"):
+        y.sum().backward()
+    assert launches == ["short_forward", "short_backward"]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(("backend", "dropout_p"), [("fused", 0.0), ("torch", 0.3)])
+def test_checkpointing(backend, dropout_p, reentrant):
+    """Backward runs outside `use_backend`, so another backend may do the recomputing."""
+    block, tensors = block_of(CASE, dropout_p=dropout_p), CASE.block()
+
+    def plain(*values):
+        return block(**dict(zip(tensors, values, strict=True)))
+
+    def run(function):
+        def on_backend(**given):
+            torch.manual_seed(5)
+            with seqfuse.use_backend(backend):
+                return function(*given.values())
+
+        return evaluate(on_backend, tensors)
+
+    saving = run(lambda *values: checkpoint(plain, *values, use_reentrant=reentrant))
+    torch.testing.assert_close(saving, run(plain), rtol=1e-5, atol=1e-5)
+
+
+@every_backend
+def test_autocast_is_a_cast_of_the_inputs(backend):
+    block, tensors = block_of(CASE), CASE.block()
+    with seqfuse.use_backend(backend):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            automatic = evaluate(block, tensors)
+        cast = evaluate(
+            lambda **given: block(
+                **{n: t if "norm" in n else t.bfloat16() for n, t in given.items()}
+            ),
+            tensors,
+        )
+    assert automatic["output 0"].dtype == torch.bfloat16
+    torch.testing.assert_close(automatic, cast, rtol=0, atol=0)
+
+
+def dropout_factors(case, p, backend, **options):
+    """The mask times its scale, `[B, heads, Lq, Lk]`, read out through one-hot values."""
+    tensors = case.qkv()
+    length = tensors["q"][0, ..., 0, 0].numel()
+    v = torch.eye(length, device=DEVICE).view(*case.grid, 1, length)
+    v = v.expand(case.samples, *case.grid, case.heads, length)
+    q, state = torch.zeros_like(v), 11
+    torch.manual_seed(state)
+    with seqfuse.use_backend(backend):
+        dropped = seqfuse.attention(q, q, v, dropout_p=p, **options)
+    factors = (dropped / reference.attention(q, q, v, **options)).nan_to_num(0)
+    return factors.flatten(1, -3).transpose(1, 2), state
+
+
+@pytest.mark.parametrize("window", [None, (5, 4)])
+def test_dropout_follows_the_generator_and_is_replayed(window):
+    case = Case((8, 6), heads=3, window=window, lse=True)
+    factors, state = dropout_factors(case, 0.25, "torch", window=window)
+    tensors, options = case.qkv(), {"window": window, "return_lse": True}
+    torch.manual_seed(state)
+    got = evaluate(lambda **t: seqfuse.attention(**t, **options, dropout_p=0.25), tensors)
+    expected = evaluate(lambda **t: reference.attention(**t, **options, dropped=factors), tensors)
+    torch.testing.assert_close(got, expected, rtol=1e-5, atol=1e-5)
+    assert not torch.equal(
+        seqfuse.attention(**tensors, window=window, dropout_p=0.25), got["output 0"]
+    )
+
+
+def test_dropout_masks_are_fair_and_unrelated():
+    factors, _ = dropout_factors(Case((128,), samples=3, heads=4), 0.3, "torch")
+    kept = (factors > 0).double()
+    torch.testing.assert_close(factors, kept.float() / 0.7)
+    noise = 4 / kept.numel() ** 0.5  # four standard deviations of a correlation
+    assert abs(kept.mean() - 0.7) < noise / 2
+    for dim in range(4):
+        neighbours = torch.stack([kept.flatten(), kept.roll(1, dim).flatten()])
+        assert abs(torch.corrcoef(neighbours)[0, 1]) < noise
+
+
+def test_dropping_everything_gives_zeros():
+    assert not seqfuse.attention(**CASE.qkv(), dropout_p=1.0).any()
+
+
+def saved_per_input_byte(backend, parallel=None):
+    def saved(tokens):
+        case = Case((tokens // 8, 8), 1, 4, 72, torch.float16, window=(2, 8), norm=True)
+        tensors, storages = case.block(), {}
+        tensors["x"].requires_grad_()
+
+        def pack(t):
+            storages[t.untyped_storage().data_ptr()] = t.untyped_storage().nbytes()
+            return t
+
+        with (
+            seqfuse.use_backend(backend),
+            torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t),
+        ):
+            block_of(case, parallel=parallel)(**tensors)
+        return sum(storages.values()), tensors["x"].nbytes
+
+    (small, small_input), (large, large_input) = saved(16), saved(48)
+    return (large - small) / (large_input - small_input)
+
+
+@every_backend
+def test_every_backend_keeps_the_same_tensors(backend):
+    lse = 4 / (72 * 2)
+    assert saved_per_input_byte(backend) == pytest.approx(1 + 3 + 1 + lse)
+    on_shards = on_ranks(2, saved_per_input_byte, backend, seqfuse.SequenceParallel())
+    assert on_shards == pytest.approx([1 + 3 + 2 + lse] * 2)
+
+
+@every_backend
+def test_a_repeated_call_builds_no_table(backend):
+    case = Case((5, 7), window=(2, 3), shift=(1, 1), rope="adjacent", rope_shape=(7, 1, 4))
+    with seqfuse.use_backend(backend):
+        evaluate(block_of(case), case.block())
+        builds = TABLES.builds
+        evaluate(block_of(case), case.block())
+    assert TABLES.builds == builds

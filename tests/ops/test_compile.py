@@ -1,0 +1,184 @@
+"""The ops and modules under `torch.compile`, `torch.export` and `opcheck`."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import seqfuse
+from seqfuse.compat import opensora
+from seqfuse.ops import library
+from tests.support import DEVICE
+from tests.support.cases import Case
+from tests.support.compare import evaluate
+from tests.support.ranks import on_ranks
+
+
+@pytest.fixture(autouse=True)
+def _fresh_dynamo():
+    torch.compiler.reset()
+
+
+def assert_compiles(function, tensors, compiler="aot_eager"):
+    results = []
+    for variant in (function, torch.compile(function, fullgraph=True, backend=compiler)):
+        torch.manual_seed(2)
+        results.append(evaluate(variant, tensors))
+    torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)
+
+
+class Layers(torch.nn.Module):
+    def __init__(self, parallel=None):
+        super().__init__()
+        options = {"qk_norm": True, "parallel": parallel, "device": DEVICE}
+        self.windows = seqfuse.nn.SelfAttention(16, 4, window=(3, 2), shift=(1, 0), **options)
+        self.hooked = seqfuse.nn.SelfAttention(16, 4, causal=True, **options)
+        self.hooked.qkv.register_forward_hook(lambda module, args, out: out * 2)
+        self.cross = seqfuse.nn.CrossAttention(16, 4, device=DEVICE)
+
+    def forward(self, x, text, sizes=None):
+        rope = seqfuse.Rope.axial((1, x.shape[2]), (0, 4), device=x.device)
+        x = x + self.windows(x, rope=rope, shard_sizes=sizes)
+        return self.cross(self.hooked(x, shard_sizes=sizes), text, [2, text.shape[1] - 2])
+
+
+def layer_inputs(length):
+    return {"x": torch.randn(2, length, 5, 16).to(DEVICE), "text": torch.randn(1, 7, 16).to(DEVICE)}
+
+
+@pytest.mark.parametrize(("backend", "compiler"), [("torch", "inductor"), ("fused", "aot_eager")])
+def test_modules(backend, compiler):
+    with seqfuse.use_backend(backend):
+        assert_compiles(Layers(), layer_inputs(4), compiler)
+
+
+def test_attention_with_every_option():
+    case = Case((6,), heads=4, key_heads=2, rope="halves", key_lengths=(6, 2), layout="transposed")
+    options = case.options() | {"return_lse": True, "dropout_p": 0.2}
+    tensors = case.qkv() | {"bias": case.random(6, 6)}
+    assert_compiles(lambda **t: seqfuse.attention(**t, **options), tensors)
+
+
+def one_graph_for_all_lengths(parallel, tell):
+    torch.compiler.reset()
+    counter, layers = CompileCounterWithBackend("aot_eager"), Layers(parallel)
+    compiled = torch.compile(layers, fullgraph=True, dynamic=True, backend=counter)
+    for length in (8, 11, 19):
+        sizes = (length, length + 4) if tell else None
+        tensors = layer_inputs(length + (4 * dist.get_rank() if parallel else 0)) | {"sizes": sizes}
+        torch.testing.assert_close(evaluate(compiled, tensors), evaluate(layers, tensors))
+    assert counter.frame_count == 1
+
+
+def test_one_graph_for_all_lengths():
+    one_graph_for_all_lengths(None, False)
+
+
+@pytest.mark.parametrize("tell", [False, True])
+def test_one_graph_for_all_lengths_of_shards(tell):
+    on_ranks(2, one_graph_for_all_lengths, seqfuse.SequenceParallel(chunks=2), tell)
+
+
+def split_attend_gather():
+    torch.compiler.reset()
+    layers, group = Layers(seqfuse.SequenceParallel(chunks=2)), dist.group.WORLD
+
+    def model(x, text):
+        return seqfuse.gather(layers(seqfuse.split(x, 1, group), text), 1, group, sizes=(3, 2))
+
+    assert_compiles(model, layer_inputs(5), "inductor")
+    gather = torch.compile(lambda x: seqfuse.gather(x, 0), fullgraph=True, backend="aot_eager")
+    assert gather(torch.ones(2, device=DEVICE)).shape == (4,)
+    with pytest.raises(ValueError, match="ranks disagree on the shape of the shards"):
+        gather(torch.ones(2 + dist.get_rank(), device=DEVICE))
+
+
+def test_split_attend_gather():
+    on_ranks(2, split_attend_gather)
+
+
+def open_sora(parallel):
+    torch.compiler.reset()
+    group = dist.group.WORLD if parallel else None
+    opensora.set_sequence_parallel_group(group)
+    options = {"qk_norm": True, "rope": opensora.RotaryEmbedding(4).rotate_queries_or_keys}
+    spatial = opensora.SeqParallelAttention(24, 2, **options).to(DEVICE)
+    temporal = opensora.SeqParallelAttention(24, 2, kernel_size=(2, 2, -1), **options).to(DEVICE)
+    cross = opensora.SeqParallelMultiHeadCrossAttention(24, 2).to(DEVICE)
+
+    def model(x, cond):
+        x = opensora.split_forward_gather_backward(x, group, 1, "down") if parallel else x
+        y = spatial(temporal(x, 1.5).flatten(1, 3), 1.5, x.shape[1], x.shape[2])
+        y = cross(y, cond, [2, 3])
+        return opensora.gather_forward_split_backward(y, group, 1, "up") if parallel else y
+
+    case = Case(())
+    assert_compiles(model, {"x": case.random(2, 6, 3, 2, 24), "cond": case.random(1, 5, 24)})
+
+
+def test_open_sora():
+    open_sora(False)
+    on_ranks(2, open_sora, True)
+
+
+def test_export_then_backward():
+    layers, tensors = Layers(), layer_inputs(4)
+    with torch.no_grad():
+        program = torch.export.export(layers, (), tensors)
+    assert "seqfuse.attention_block" in str(program.graph)
+    torch.testing.assert_close(evaluate(program.module(), tensors), evaluate(layers, tensors))
+
+
+def test_meta_tensors():
+    with torch.device("meta"):
+        layer, x = seqfuse.nn.SelfAttention(16, 2, window=(2, 2)), torch.empty(2, 4, 5, 16)
+    layer(x).sum().backward()
+    assert layer.qkv.weight.grad.shape == (48, 16)
+
+
+def opcheck(parallel, sizes):
+    case, calls = (
+        Case(
+            (3, 4), heads=3, norm=True, rope="adjacent", rope_shape=(4, 1, 8), layout="transposed"
+        ),
+        [],
+    )
+    options = case.options() | {"parallel": parallel, "shard_sizes": sizes}
+    real = library.AttentionOp.__call__
+
+    def spy(op, operands, extras, options):
+        calls.append((op.forward_op, (*operands, *extras, *options)))
+        backward = op.backward_op
+
+        def backward_spy(*arguments):
+            plain = [a.detach() if isinstance(a, torch.Tensor) else a for a in arguments]
+            calls.append((backward, tuple(plain)))
+            return backward(*arguments)
+
+        patches.append(mock.patch.object(op, "backward_op", backward_spy))
+        patches[-1].start()
+        return real(op, operands, extras, options)
+
+    patches = []
+    with mock.patch.object(library.AttentionOp, "__call__", spy):
+        evaluate(lambda **t: seqfuse.attention(**t, **options, return_lse=True), case.qkv())
+        evaluate(lambda **t: seqfuse.attention_block(**t, **options, num_heads=3), case.block())
+    for patch in patches:
+        patch.stop()
+    assert len(calls) == 4
+    for op, arguments in calls:
+        torch.library.opcheck(op, arguments)
+    if parallel:
+        x = case.random(4, 3).requires_grad_()
+        torch.library.opcheck(torch.ops.seqfuse.all_to_all, (x, [2, 2], [2, 2], "", False))
+
+
+def test_opcheck():
+    opcheck(None, None)
+
+
+@pytest.mark.parametrize("sizes", [None, (3, 3)])
+def test_opcheck_on_shards(sizes):
+    on_ranks(2, opcheck, seqfuse.SequenceParallel(), sizes)
