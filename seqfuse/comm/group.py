@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -43,11 +42,14 @@ def by_name(name: str) -> dist.ProcessGroup:
     return c10d.group.WORLD if name == WORLD else c10d._resolve_process_group(name)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def rank_and_size(name: str) -> tuple[int, int]:
     """This rank's number within the group, and the number of ranks."""
     group = by_name(name)
     return group.rank(), group.size()
+
+
+# What `torch.compiler.assume_constant_result` does, without importing Dynamo and with it Triton.
+rank_and_size._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,8 @@ import triton.language as tl
 F = TypeVar("F", bound=Callable[..., Any])
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+# Triton's own functions stay compiled if the variable was set after it was imported.
+INTERPRETER_WORKS = bool(INTERPRETED) and not isinstance(tl.sum, triton.JITFunction)
 LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 

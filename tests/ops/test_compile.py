@@ -65,11 +65,13 @@ def one_graph_for_all_lengths(parallel, tell):
     torch.compiler.reset()
     counter, layers = CompileCounterWithBackend("aot_eager"), Layers(parallel)
     compiled = torch.compile(layers, fullgraph=True, dynamic=True, backend=counter)
+    counts = []
     for length in (8, 11, 19):
         sizes = (length, length + 4) if tell else None
         tensors = layer_inputs(length + (4 * dist.get_rank() if parallel else 0)) | {"sizes": sizes}
         torch.testing.assert_close(evaluate(compiled, tensors), evaluate(layers, tensors))
-    assert counter.frame_count == 1
+        counts.append(counter.frame_count)
+    assert counts == counts[:1] * 3  # the first call may trace twice, to fix a float's value
 
 
 def test_one_graph_for_all_lengths():

@@ -79,12 +79,12 @@ def obstacle(name: str, like: Tensor, head_dim: int, masked: str | None) -> Exce
 def _triton_obstacle(device: torch.device) -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "needs Triton: install it"
-    from seqfuse.kernels.language import INTERPRETED
+    from seqfuse.kernels.language import INTERPRETER_WORKS
 
     if device.type == "cuda":
         if torch.version.hip or torch.cuda.get_device_capability(device) < OLDEST_TRITON_GPU:
             return "needs an NVIDIA GPU of compute capability 8.0 or later: use one"
-    elif device.type != "meta" and not (device.type == "cpu" and INTERPRETED):
+    elif device.type != "meta" and not (device.type == "cpu" and INTERPRETER_WORKS):
         return (
             f"got tensors on {device.type}: move them to a GPU, or set TRITON_INTERPRET=1 before "
             "Python starts to interpret the kernels on the CPU"

@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+OLDEST := .venv-oldest/bin
+# One rank per GPU, or two on the CPU.
+RANKS = $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count() or 2)")
+
+.PHONY: demo test test-slow test-oldest lint
+
+demo: .venv/runtime
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node $(RANKS) examples/video_block.py
+
+test: .venv/dev
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+test-slow: .venv/dev
+	$(BIN)/pytest -q -m slow
+
+test-oldest: .venv-oldest/ready
+	$(OLDEST)/pytest -q -n 2 --dist loadfile $(shell cat .ci/oldest-tests)
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# A CUDA build of torch pins its own Triton, so ours is pinned only where torch brings none.
+.venv/runtime: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	grep -v '^triton' constraints.txt > .venv/constraints.txt
+	$(BIN)/pip install -q -c .venv/constraints.txt torch
+	$(BIN)/pip show -q triton 2> /dev/null || [ "$$(uname)" != Linux ] || \
+		$(BIN)/pip install -q -c constraints.txt triton
+	$(BIN)/pip install -q -c .venv/constraints.txt -e .
+	touch $@
+
+.venv/dev: .venv/runtime
+	$(BIN)/pip install -q -c .venv/constraints.txt -e '.[dev]'
+	touch $@
+
+.venv-oldest/ready: pyproject.toml constraints-oldest.txt
+	$(PYTHON) -m venv .venv-oldest
+	$(OLDEST)/pip install -q -c constraints-oldest.txt -e . pytest pytest-xdist safetensors
+	touch $@
