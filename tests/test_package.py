@@ -21,7 +21,8 @@ def python(code):
 
 def test_importing_loads_neither_triton_nor_dynamo():
     python(
-        "import sys, seqfuse.compat.opensora; assert not {'triton', 'torch._dynamo'} & {*sys.modules}"
+        "import sys, seqfuse.compat.opensora\n"
+        "assert not {'triton', 'torch._dynamo'} & {*sys.modules}"
     )
 
 

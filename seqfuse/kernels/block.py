@@ -16,6 +16,7 @@ from seqfuse.kernels.operands import (
     GroupTables,
     HeadShape,
     Linear,
+    PackedMasks,
     Strided,
     Transform,
     optional,
@@ -40,6 +41,7 @@ def block_forward(
     lse: Strided,
     out: Strided,
     how: Transform,
+    masks: PackedMasks,
     tables: GroupTables,
     shape: HeadShape,
     scale: tl.tensor,
@@ -47,7 +49,6 @@ def block_forward(
     groups: tl.tensor,
     longest: tl.tensor,
     heads: tl.tensor,
-    CAUSAL: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -59,7 +60,7 @@ def block_forward(
         q, k, v = project_qkv(
             X, qkv_layer, raw_q, raw_k, V, how, tokens, head, shape, PRECISION, STEP
         )
-        attend_packed(q, k, v, out, lse, tile, head, shape, scale, CAUSAL, PRECISION)
+        attend_packed(q, k, v, out, lse, tile, head, masks, shape, scale, PRECISION)
 
     tl.debug_barrier()  # each thread goes on to read rows that others stored
     source, target = address(out, tokens, 0), address(Y, tokens, 0)[:, None]

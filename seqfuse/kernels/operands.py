@@ -7,9 +7,11 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
+from seqfuse.layout import dropout
 from seqfuse.layout.groups import Groups
 from seqfuse.layout.spec import Spec
 
@@ -133,3 +135,50 @@ def transform(spec: Spec) -> Transform:
         rope = RopeTables(strided(rotary.cos), strided(rotary.sin), rotary.entries, width, halves)
     q_norm, k_norm = (None if w is None else w.contiguous() for w in (spec.q_norm, spec.k_norm))
     return Transform(q_norm, k_norm, float(spec.norm_eps), rope)
+
+
+class Bias(NamedTuple):
+    """`[B, heads, Lq, Lk]`, broadcast by strides of 0. A boolean one is read as bytes."""
+
+    data: Any
+    sample_stride: Any
+    head_stride: Any
+    query_stride: Any
+    key_stride: Any
+    queries: Any
+    keys: Any
+    ALIGN: Any  # divides `keys` and the first three strides
+    PER_QUERY: Any
+
+
+def bias(tensor: Tensor, queries: int, keys: int) -> Bias:
+    data = tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
+    steps = [0 if n == 1 else step for n, step in zip(data.shape, data.stride(), strict=True)]
+    align, per_query = constant(math.gcd(16, keys, *steps[:3])), constant(int(steps[2] != 0))
+    return Bias(data, steps[0], steps[1], steps[2], steps[3], queries, keys, align, per_query)
+
+
+class DropoutArguments(NamedTuple):
+    seed: Any
+    first_head: Any
+    threshold: Any
+    scale: Any
+
+
+def masks(spec: Spec) -> tuple[Bias | None, DropoutArguments | None]:
+    added = dropping = None
+    if spec.bias is not None:  # it comes without windows, so the one group is the sequence
+        added = bias(spec.bias, spec.groups.longest, spec.key_groups.longest)
+    if (drop := spec.dropout) is not None:
+        threshold, scale = dropout.threshold(drop.p), dropout.keep_scale(drop.p)
+        dropping = DropoutArguments(drop.seed, drop.first_head, threshold, scale)
+    return added, dropping
+
+
+class PackedMasks(NamedTuple):
+    """All that hides a key from a query of the same short group."""
+
+    bias: Any
+    drop: Any
+    key_lengths: Any
+    CAUSAL: Any

@@ -16,10 +16,29 @@ from seqfuse.kernels.head import (
     store_head,
     zero_head,
 )
-from seqfuse.kernels.language import LN_2, LOG2_E, device, kernel
+from seqfuse.kernels.language import device, kernel
 from seqfuse.kernels.launch import ceil_div, choose_tile, launch, precision
+from seqfuse.kernels.masks import (
+    add_to_scores,
+    bias_address,
+    exp_of,
+    finite,
+    in_score_units,
+    kept_by_row,
+    log_sum_exp,
+    undropped,
+)
 from seqfuse.kernels.norm_rope import add_partials, new_partials, transform_gradient, transformed
-from seqfuse.kernels.operands import GroupTables, HeadShape, Strided, Transform, optional, strided
+from seqfuse.kernels.operands import (
+    DropoutArguments,
+    GroupTables,
+    HeadShape,
+    PackedMasks,
+    Strided,
+    Transform,
+    optional,
+    strided,
+)
 from seqfuse.kernels.tiles import Tile
 from seqfuse.kernels.tokens import Packed, address, packed_groups
 from seqfuse.layout.groups import Groups
@@ -30,20 +49,41 @@ from seqfuse.layout.spec import Spec, SpecGrads
 def packed_softmax(
     q: Head,
     k: Head,
-    slot: tl.tensor,
+    tile: Packed,
+    head: tl.tensor,
+    masks: PackedMasks,
     scale: tl.tensor,
-    CAUSAL: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> tl.tuple:
-    """Unnormalised weights [ROWS, ROWS], with each row's largest base-2 score and its sum."""
-    allowed = slot[:, None] == slot[None, :]
-    if CAUSAL:
-        order = tl.arange(0, slot.shape[0])
-        allowed &= order[:, None] >= order[None, :]
-    scores = tl.where(allowed, all_dots(q, k, PRECISION) * (scale * LOG2_E), float("-inf"))
+    """Unnormalised weights [ROWS, ROWS], the inverse of each row's sum, and its log-sum-exp."""
+    tokens, index = tile.tokens, tile.index
+    allowed = tile.slot[:, None] == tile.slot[None, :]
+    if masks.CAUSAL:
+        allowed &= index[:, None] >= index[None, :]
+    if masks.key_lengths is not None:
+        length = tl.load(masks.key_lengths + tokens.sample, mask=tokens.valid, other=0)
+        allowed &= (index < length)[None, :]
+    scores = all_dots(q, k, PRECISION) * in_score_units(scale, masks.bias)
+    if masks.bias is not None:
+        sample, key = tokens.sample[None, :], index[None, :]
+        at, inside = bias_address(masks.bias, sample, head, index[:, None], key)
+        inside &= tokens.valid[None, :]
+        if masks.bias.PER_QUERY:
+            inside &= allowed
+        scores = add_to_scores(scores, tl.load(at, mask=inside, other=0))
+    scores = tl.where(allowed, scores, float("-inf"))
     top = tl.max(scores, 1)
-    weights = tl.exp2(scores - top[:, None])
-    return weights, top, tl.sum(weights, 1)
+    weights = exp_of(scores - finite(top)[:, None], masks.bias)
+    total = tl.maximum(tl.sum(weights, 1), 1.0, propagate_nan=tl.PropagateNan.ALL)  # 0 without keys
+    return weights, 1.0 / total, log_sum_exp(top, total, masks.bias)
+
+
+@device
+def dropped(x: tl.tensor, tile: Packed, head: tl.tensor, drop: DropoutArguments) -> tl.tensor:
+    if drop is not None:
+        keep = kept_by_row(drop, tile.tokens.sample, head, tile.entry, tile.index)
+        x = tl.where(keep, x, 0.0)
+    return x
 
 
 @device
@@ -55,18 +95,18 @@ def attend_packed(
     lse: Strided,
     tile: Packed,
     head: tl.tensor,
+    masks: PackedMasks,
     shape: HeadShape,
     scale: tl.tensor,
-    CAUSAL: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """Attend within each slot, and store the output and, if wanted, the log-sum-exp."""
-    weights, top, total = packed_softmax(q, k, tile.slot, scale, CAUSAL, PRECISION)
+    weights, inverse, logarithm = packed_softmax(q, k, tile, head, masks, scale, PRECISION)
+    weights = dropped(weights, tile, head, masks.drop)
     o = accumulate(zero_head(shape, weights.shape[0]), weights, v, PRECISION)
-    store_head(out, tile.tokens, head, shape, scaled(o, (1.0 / total)[:, None]))
+    store_head(out, tile.tokens, head, shape, scaled(o, undropped(inverse, masks.drop)[:, None]))
     if lse is not None:
-        value = (top + tl.log2(total)) * LN_2
-        tl.store(address(lse, tile.tokens, head), value, mask=tile.tokens.valid)
+        tl.store(address(lse, tile.tokens, head), logarithm, mask=tile.tokens.valid)
 
 
 @kernel("samples", "groups", "longest", "heads")
@@ -77,6 +117,7 @@ def short_forward(
     out: Strided,
     lse: Strided,
     how: Transform,
+    masks: PackedMasks,
     tables: GroupTables,
     shape: HeadShape,
     scale: tl.tensor,
@@ -84,7 +125,6 @@ def short_forward(
     groups: tl.tensor,
     longest: tl.tensor,
     heads: tl.tensor,
-    CAUSAL: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
@@ -94,7 +134,7 @@ def short_forward(
     q = transformed(load_head(Q, tokens, head, shape), how.q_norm, how, tokens, head, shape)
     k = transformed(load_head(K, tokens, head, shape), how.k_norm, how, tokens, head, shape)
     v = load_head(V, tokens, head, shape)
-    attend_packed(q, k, v, out, lse, tile, head, shape, scale, CAUSAL, PRECISION)
+    attend_packed(q, k, v, out, lse, tile, head, masks, shape, scale, PRECISION)
 
 
 @kernel("samples", "groups", "longest", "heads")
@@ -110,6 +150,7 @@ def short_backward(
     q_partials: tl.tensor,
     k_partials: tl.tensor,
     how: Transform,
+    masks: PackedMasks,
     tables: GroupTables,
     shape: HeadShape,
     scale: tl.tensor,
@@ -117,7 +158,6 @@ def short_backward(
     groups: tl.tensor,
     longest: tl.tensor,
     heads: tl.tensor,
-    CAUSAL: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
@@ -127,12 +167,14 @@ def short_backward(
     tokens, zero = tile.tokens, zero_head(shape, ROWS)
     q = transformed(load_head(Q, tokens, head, shape), how.q_norm, how, tokens, head, shape)
     k = transformed(load_head(K, tokens, head, shape), how.k_norm, how, tokens, head, shape)
-    p, _, total = packed_softmax(q, k, tile.slot, scale, CAUSAL, PRECISION)
-    p *= (1.0 / total)[:, None]
+    p, inverse, _ = packed_softmax(q, k, tile, head, masks, scale, PRECISION)
+    p *= inverse[:, None]
 
     do = load_head(dO, tokens, head, shape)
-    store_head(dV, tokens, head, shape, accumulate(zero, tl.trans(p), do, PRECISION))
+    dv = accumulate(zero, tl.trans(dropped(p, tile, head, masks.drop)), do, PRECISION)
+    store_head(dV, tokens, head, shape, [undropped(part, masks.drop) for part in dv])
     dp = all_dots(do, load_head(V, tokens, head, shape), PRECISION)
+    dp = undropped(dropped(dp, tile, head, masks.drop), masks.drop)
     delta = tl.sum(p * dp, 1)
     if dlse is not None:
         delta -= tl.load(address(dlse, tokens, head), mask=tokens.valid, other=0.0)
@@ -148,7 +190,9 @@ def short_backward(
 
 def fitting_tile(name: str, q: Tensor, k: Tensor, spec: Spec) -> Tile | None:
     """The tile on which kernel `name` can do this attention, if there is one."""
-    if spec.key_groups is not spec.groups or spec.key_ranges is not None or q.shape != k.shape:
+    if spec.key_groups is not spec.groups or q.shape != k.shape:
+        return None
+    if spec.key_ranges is not None and spec.key_ranges.starts is not None:
         return None
     tile = choose_tile(name, q, spec.groups.longest)
     return tile if spec.groups.longest <= tile.rows else None
@@ -162,9 +206,11 @@ def shared_arguments(q: Tensor, spec: Spec) -> tuple[object, ...]:
     """The arguments from `how` to `PRECISION` that all kernels on packed groups end with."""
     samples, _, heads, head_dim = q.shape
     groups = spec.groups
-    tables = operands.transform(spec), operands.query_tables(groups), operands.head_shape(head_dim)
+    lengths = None if spec.key_ranges is None else spec.key_ranges.lengths
+    masks = PackedMasks(*operands.masks(spec), lengths, operands.constant(int(spec.causal)))
+    tables = operands.query_tables(groups), operands.head_shape(head_dim)
     counts = samples, groups.count, groups.longest, heads
-    return *tables, spec.scale, *counts, spec.causal, precision(q)
+    return operands.transform(spec), masks, *tables, spec.scale, *counts, precision(q)
 
 
 def forward(

@@ -16,13 +16,46 @@ from seqfuse.kernels.head import (
     store_head,
     zero_head,
 )
-from seqfuse.kernels.language import LN_2, LOG2_E, blocks, device, kernel
+from seqfuse.kernels.language import blocks, device, kernel
 from seqfuse.kernels.launch import ceil_div, choose_tile, launch, precision
-from seqfuse.kernels.operands import GroupTables, HeadShape, Strided, strided
+from seqfuse.kernels.masks import (
+    biased,
+    exp_of,
+    finite,
+    in_score_units,
+    kept_by_row,
+    log_sum_exp,
+    undropped,
+)
+from seqfuse.kernels.operands import (
+    Bias,
+    DropoutArguments,
+    GroupTables,
+    HeadShape,
+    Strided,
+    strided,
+)
 from seqfuse.kernels.tokens import Span, address, find_group, members
 from seqfuse.layout.spec import Spec
 
 COUNTS = ("groups", "longest_q", "longest_k", "heads", "heads_per_key")
+# What `streaming_dq` leaves for the kernels after it, per query. Without masks, only two.
+TOP, DELTA, RESCALE, FACTOR, OFFSET, ALL_STATS = map(tl.constexpr, range(6))
+
+
+@device
+def stats_of(
+    stats: tl.tensor,
+    sample: tl.tensor,
+    head: tl.tensor,
+    heads: tl.tensor,
+    length: tl.tensor,
+    bias: Bias,
+    drop: DropoutArguments,
+) -> tl.tensor:
+    """Where a head begins in `stats[B, heads, kinds, length]`."""
+    KINDS: tl.constexpr = RESCALE if bias is None and drop is None else ALL_STATS
+    return stats + (sample * heads + head).to(tl.int64) * KINDS * length
 
 
 @device
@@ -79,6 +112,8 @@ def streaming_forward(
     V: Strided,
     out: Strided,
     lse: Strided,
+    bias: Bias,
+    drop: DropoutArguments,
     q_tables: GroupTables,
     k_tables: GroupTables,
     shape: HeadShape,
@@ -107,7 +142,7 @@ def streaming_forward(
     acc: Head = zero_head(shape, ROWS)
     top = tl.full((ROWS,), float("-inf"), tl.float32)
     total = tl.full((ROWS,), 0.0, tl.float32)
-    factor, key_head = scale * LOG2_E, head // heads_per_key
+    factor, key_head = in_score_units(scale, bias), head // heads_per_key
     unmasked, end = key_limits(tile * ROWS, keys.length, CAUSAL, ROWS, STEP)
     # Unmasked blocks scale after the maximum, in one multiply-add: right for a positive scale.
     limits = (0, tl.where(factor > 0, unmasked, 0), end)
@@ -116,21 +151,28 @@ def streaming_forward(
             key = first + tl.arange(0, STEP)
             k, v = load_keys(K, V, k_tables, keys, key, key_head, shape, MASKED)
             scores = all_dots(q, k, PRECISION)
-            if MASKED:  # every query sees key 0, so `new_top` is finite
-                allowed = visible(query, key, keys.length, CAUSAL)
-                scores = tl.where(allowed, scores * factor, float("-inf"))
+            if MASKED or bias is not None:
+                scores = biased(scores * factor, bias, sample, head, query[:, None], key[None, :])
+                if MASKED:
+                    allowed = visible(query, key, keys.length, CAUSAL)
+                    scores = tl.where(allowed, scores, float("-inf"))
                 new_top = tl.maximum(top, tl.max(scores, 1))
-                weights = tl.exp2(scores - new_top[:, None])
+                reference = finite(new_top)
+                weights = exp_of(scores - reference[:, None], bias)
             else:
                 new_top = tl.maximum(top, tl.max(scores, 1) * factor)
-                weights = tl.exp2(scores * factor - new_top[:, None])
-            decay = tl.exp2(top - new_top)
+                reference = new_top
+                weights = tl.exp2(scores * factor - reference[:, None])
+            decay = exp_of(top - reference, bias)
             top, total = new_top, total * decay + tl.sum(weights, 1)
+            if drop is not None:
+                keep = kept_by_row(drop, sample, head, queries.start + query, key)
+                weights = tl.where(keep, weights, 0.0)
             acc = accumulate(scaled(acc, decay[:, None]), weights, v, PRECISION)
 
-    total = tl.where(keys.length > 0, total, 1.0)  # no keys: zeros, and a log-sum-exp of -inf
-    store_head(out, tokens, head, shape, scaled(acc, (1.0 / total)[:, None]))
-    tl.store(address(lse, tokens, head), (top + tl.log2(total)) * LN_2, mask=tokens.valid)
+    total = tl.where(total == 0, 1.0, total)  # no keys: zeros, and a log-sum-exp of -inf
+    store_head(out, tokens, head, shape, scaled(acc, undropped(1.0 / total, drop)[:, None]))
+    tl.store(address(lse, tokens, head), log_sum_exp(top, total, bias), mask=tokens.valid)
 
 
 def longest_keys(spec: Spec) -> int:
@@ -141,9 +183,9 @@ def longest_keys(spec: Spec) -> int:
 
 
 def shared_arguments(q: Tensor, k: Tensor, spec: Spec) -> tuple[object, ...]:
-    """The arguments from `q_tables` to `PRECISION` that all streaming kernels end with."""
+    """The arguments from `bias` to `PRECISION` that all streaming kernels end with."""
     groups, heads = spec.groups, q.shape[2]
-    tables = operands.query_tables(groups), operands.key_tables(spec)
+    tables = *operands.masks(spec), operands.query_tables(groups), operands.key_tables(spec)
     counts = groups.count, groups.longest, longest_keys(spec), heads, heads // k.shape[2]
     return *tables, operands.head_shape(q.shape[3]), spec.scale, *counts, spec.causal, precision(q)
 

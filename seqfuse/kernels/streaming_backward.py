@@ -7,6 +7,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from seqfuse.kernels import bias_gradient
 from seqfuse.kernels.head import (
     Head,
     accumulate,
@@ -18,17 +19,42 @@ from seqfuse.kernels.head import (
     widen,
     zero_head,
 )
-from seqfuse.kernels.language import LOG2_E, blocks, kernel
+from seqfuse.kernels.language import blocks, device, kernel
 from seqfuse.kernels.launch import ceil_div, choose_tile, launch, processors
-from seqfuse.kernels.operands import GroupTables, HeadShape, Strided, optional, strided
+from seqfuse.kernels.masks import (
+    biased,
+    exp_of,
+    finite,
+    in_score_units,
+    kept,
+    kept_by_row,
+    row_word,
+    undropped,
+)
+from seqfuse.kernels.operands import (
+    Bias,
+    DropoutArguments,
+    GroupTables,
+    HeadShape,
+    Strided,
+    optional,
+    strided,
+)
 from seqfuse.kernels.streaming import (
+    ALL_STATS,
     COUNTS,
+    DELTA,
+    FACTOR,
+    OFFSET,
+    RESCALE,
+    TOP,
     key_limits,
     load_keys,
     locate,
     longest_keys,
     query_programs,
     shared_arguments,
+    stats_of,
     visible,
 )
 from seqfuse.kernels.tokens import Tokens, address, find_group, members
@@ -50,6 +76,8 @@ def streaming_dq(
     dQ: Strided,
     stats: tl.tensor,
     length: tl.tensor,
+    bias: Bias,
+    drop: DropoutArguments,
     q_tables: GroupTables,
     k_tables: GroupTables,
     shape: HeadShape,
@@ -64,9 +92,10 @@ def streaming_dq(
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    """Also fills `stats[B, heads, 2, length]` with each query's base-2 log-sum-exp and delta.
+    """Also fills `stats`, in the order of the row table, so that later kernels read it densely.
 
-    They are in the order of the row table, so that `streaming_dkdv` reads them densely.
+    Beside a bias of -1e9, the log-sum-exp has lost the logarithm of the sum to rounding. So with a
+    bias the weights are summed again, and rescaled.
     """
     sample, group, head, tile = locate(tl.program_id(0), groups, heads, longest_q, ROWS)
     queries = find_group(q_tables, sample, group, longest_q)
@@ -77,28 +106,49 @@ def streaming_dq(
     tokens = members(q_tables, queries, query, query < queries.length)
     q, do = load_head(Q, tokens, head, shape), load_head(dO, tokens, head, shape)
 
-    top = tl.load(address(lse, tokens, head), mask=tokens.valid, other=0.0) * LOG2_E
+    top = tl.load(address(lse, tokens, head), mask=tokens.valid, other=0.0)
+    top = finite(in_score_units(top, bias))
     delta = row_dots(widen(do), widen(load_head(out, tokens, head, shape)))
     if dlse is not None:
         delta -= tl.load(address(dlse, tokens, head), mask=tokens.valid, other=0.0)
-    at = stats + (sample * heads + head).to(tl.int64) * 2 * length + queries.start + query
-    tl.store(at, top, mask=tokens.valid)
-    tl.store(at + length, delta, mask=tokens.valid)
+    entry = queries.start + query
+    at = stats_of(stats, sample, head, heads, length, bias, drop) + entry
+    tl.store(at + length * TOP, top, mask=tokens.valid)
+    tl.store(at + length * DELTA, delta, mask=tokens.valid)
+    if drop is not None:
+        for word in tl.static_range(2):
+            bits = row_word(drop, word, sample, head, entry).to(tl.float32, bitcast=True)
+            tl.store(at + length * (FACTOR + word), bits, mask=tokens.valid)
 
+    total = tl.full((ROWS,), 0.0, tl.float32)
     dq: Head = zero_head(shape, ROWS)
-    factor, key_head = scale * LOG2_E, head // heads_per_key
+    factor, key_head = in_score_units(scale, bias), head // heads_per_key
     unmasked, end = key_limits(tile * ROWS, keys.length, CAUSAL, ROWS, STEP)
     limits = (0, unmasked, end)
     for MASKED in tl.static_range(2):
         for first in tl.range(limits[MASKED], limits[MASKED + 1], STEP):
             key = first + tl.arange(0, STEP)
             k, v = load_keys(K, V, k_tables, keys, key, key_head, shape, MASKED)
-            scores = all_dots(q, k, PRECISION) * factor - top[:, None]
+            scores = all_dots(q, k, PRECISION) * factor
+            scores = biased(scores, bias, sample, head, query[:, None], key[None, :]) - top[:, None]
             if MASKED:
                 scores = tl.where(visible(query, key, keys.length, CAUSAL), scores, float("-inf"))
-            ds = tl.exp2(scores) * (all_dots(do, v, PRECISION) - delta[:, None])
-            dq = accumulate(dq, ds, k, PRECISION)
+            p, dp = exp_of(scores, bias), all_dots(do, v, PRECISION)
+            if bias is not None:
+                total += tl.sum(p, 1)
+            if drop is not None:
+                dp = tl.where(kept_by_row(drop, sample, head, entry, key), dp * drop.scale, 0.0)
+            dq = accumulate(dq, p * (dp - delta[:, None]), k, PRECISION)
+    if bias is not None:
+        rescale = tl.where(total == 0, 0.0, 1.0 / total)
+        tl.store(at + length * RESCALE, rescale, mask=tokens.valid)
+        dq = scaled(dq, rescale[:, None])
     store_head(dQ, tokens, head, shape, scaled(dq, scale))
+
+
+@device
+def load_stat(at: tl.tensor, offset: tl.tensor, queries: Tokens) -> tl.tensor:
+    return tl.load(at + offset, mask=queries.valid, other=0.0)[None, :]
 
 
 @kernel(*COUNTS, "length", "splits")
@@ -112,6 +162,8 @@ def streaming_dkdv(
     stats: tl.tensor,
     length: tl.tensor,
     splits: tl.tensor,
+    bias: Bias,
+    drop: DropoutArguments,
     q_tables: GroupTables,
     k_tables: GroupTables,
     shape: HeadShape,
@@ -145,24 +197,35 @@ def streaming_dkdv(
 
     dk: Head = zero_head(shape, ROWS)
     dv: Head = zero_head(shape, ROWS)
-    factor = scale * LOG2_E
+    factor = in_score_units(scale, bias)
     for head in tl.range(key_head * heads_per_key, (key_head + 1) * heads_per_key):
-        at = stats + tl.cast(sample * heads + head, tl.int64) * 2 * length + queries.start
+        at = stats_of(stats, sample, head, heads, length, bias, drop) + queries.start
         for first in tl.range(begin, end, STEP):
             query = first + tl.arange(0, STEP)
             rows: Tokens = members(q_tables, queries, query, query < end)
             q, do = load_head(Q, rows, head, shape), load_head(dO, rows, head, shape)
             # Unused queries load as zeros, and add nothing. Unused keys are never stored.
-            top = tl.load(at + query, mask=rows.valid, other=0.0)
-            delta = tl.load(at + length + query, mask=rows.valid, other=0.0)
-            scores = all_dots(k, q, PRECISION) * factor - top[None, :]  # [keys, queries]
+            top = load_stat(at + query, length * TOP, rows)
+            scores = all_dots(k, q, PRECISION) * factor  # [keys, queries]
+            scores = biased(scores, bias, sample, head, query[None, :], key[:, None]) - top
             if CAUSAL:
                 scores = tl.where(key[:, None] <= query[None, :], scores, float("-inf"))
-            p = tl.exp2(scores)
-            dv = accumulate(dv, p, do, PRECISION)
-            dk = accumulate(dk, p * (all_dots(v, do, PRECISION) - delta[None, :]), q, PRECISION)
+            if bias is not None:  # it may be large for unused queries too
+                scores = tl.where(rows.valid[None, :], scores, float("-inf"))
+            p = exp_of(scores, bias)
+            if bias is not None:
+                p *= load_stat(at + query, length * RESCALE, rows)
+            weights, dp = p, all_dots(v, do, PRECISION)
+            if drop is not None:
+                factors = load_stat(at + query, length * FACTOR, rows).to(tl.uint32, bitcast=True)
+                offsets = load_stat(at + query, length * OFFSET, rows).to(tl.uint32, bitcast=True)
+                keep = kept(drop, factors, offsets, key[:, None])
+                weights, dp = tl.where(keep, p, 0.0), tl.where(keep, dp * drop.scale, 0.0)
+            dv = accumulate(dv, weights, do, PRECISION)
+            ds = p * (dp - load_stat(at + query, length * DELTA, rows))
+            dk = accumulate(dk, ds, q, PRECISION)
     store_head(dK, tokens, slot, shape, scaled(dk, scale))
-    store_head(dV, tokens, slot, shape, dv)
+    store_head(dV, tokens, slot, shape, [undropped(part, drop) for part in dv])
 
 
 def backward(
@@ -173,15 +236,20 @@ def backward(
     dlse: Tensor | None,
     grads: tuple[Tensor, Tensor, Tensor],
     spec: Spec,
+    dbias: Tensor | None,
 ) -> None:
     (q, k, v), (dq, dk, dv) = inputs, grads
     samples, length, heads, _ = q.shape
-    stats = lse.new_empty((samples, heads, 2, length))
+    kinds = RESCALE if spec.bias is None and spec.dropout is None else ALL_STATS
+    stats = lse.new_empty((samples, heads, kinds.value, length))
     shared = shared_arguments(q, k, spec)
 
     tile = choose_tile("streaming_dq", q, spec.groups.longest, spec.key_groups.rows is not None)
     tensors = map(optional, (q, k, v, out, lse, dout, dlse, dq))
     launch(streaming_dq, tile, query_programs(q, spec, tile.rows), *tensors, stats, length, *shared)
+
+    if dbias is not None:
+        bias_gradient.backward(inputs, lse, dout, dlse, stats, spec, dbias)
 
     keys = longest_keys(spec)
     tile = choose_tile("streaming_dkdv", q, keys, spec.groups.rows is not None)

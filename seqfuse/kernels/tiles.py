@@ -112,6 +112,11 @@ def _streaming(problem: Problem, step: int) -> Tile:
     return Tile(rows, warps=rows // 16, step=step, stages=stages)
 
 
+def _bias_gradient(problem: Problem) -> Tile:
+    side = 64 if problem.itemsize == 2 else 32 if _width(problem) <= 128 else 16
+    return Tile(rows=side, warps=4, stages=2, columns=side)
+
+
 _RULES: dict[str, Callable[[Problem], Tile]] = {
     "norm_rope_forward": _norm_rope,
     "norm_rope_backward": _norm_rope,
@@ -120,6 +125,7 @@ _RULES: dict[str, Callable[[Problem], Tile]] = {
     "block_forward": _block,
     "qkv_forward": _qkv,
     "linear_forward": _linear,
+    "bias_gradient": _bias_gradient,
     "streaming_forward": lambda problem: _streaming(problem, 64),
     "streaming_dq": lambda problem: _streaming(problem, 64),
     "streaming_dkdv": lambda problem: _streaming(problem, 64 if _width(problem) <= 80 else 32),

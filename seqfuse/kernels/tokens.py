@@ -29,6 +29,8 @@ class Packed(NamedTuple):
 
     tokens: Any
     slot: Any  # [ROWS], equal for the tokens of one group
+    index: Any  # [ROWS], each token's place in its group
+    entry: Any  # [ROWS], and in the row table
 
 
 @device
@@ -93,6 +95,5 @@ def packed_groups(
     sample = number // groups
     span = find_group(tables, sample, number - sample * groups, longest)
     valid = (slot < slots) & (sample < samples) & (index < span.length)
-    # Each unused row gets a slot of its own: it attends to itself, and no softmax is empty.
-    slot = tl.where(valid, slot, ROWS + tl.arange(0, ROWS))
-    return Packed(members(tables, span, index, valid), slot)
+    slot = tl.where(valid, slot, -1)
+    return Packed(members(tables, span, index, valid), slot, index, span.start + index)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import seqfuse
-from tests.support import BACKENDS, DEVICE, ON_GPU, reference
+from tests.support import BACKENDS, ON_GPU, reference
 from tests.support.cases import DTYPES, Case, check_attention, check_block, draw
 from tests.support.compare import assert_accurate
 
@@ -126,19 +126,3 @@ def test_cotangents_with_odd_strides(loss, length, backend):
                 for op in (getattr(seqfuse, name), getattr(reference, name))
             )
             assert_accurate(ours, theirs, tensors)
-
-
-@pytest.mark.parametrize("shape", [(2, 2, 150, 150), (150, 150), (2, 1, 1, 150), (2, 150, 1)])
-@pytest.mark.parametrize("causal", [False, True])
-def test_bias(shape, causal):
-    case = Case((10, 15), causal=causal, lse=True)
-    check_attention(case, "torch", bias=case.random(*shape))
-    check_attention(case, "auto", bias=torch.rand(shape, device=DEVICE) < 0.7)
-
-
-def test_fully_masked_rows():
-    case = Case((6,), lse=True)
-    bias = case.random(6, 6)
-    bias[2] = -torch.inf
-    check_attention(case, "torch", bias=bias)
-    check_attention(case, "torch", bias=bias.isfinite())

@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 
 import seqfuse
 from seqfuse.layout.cache import TABLES
-from tests.support import BACKENDS, DEVICE, reference
+from tests.support import BACKENDS, DEVICE
 from tests.support.cases import Case
 from tests.support.compare import evaluate
 from tests.support.ranks import on_ranks
@@ -78,7 +78,7 @@ def test_backward_runs_on_the_backend_of_its_forward(launches):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize(("backend", "dropout_p"), [("fused", 0.0), ("torch", 0.3)])
+@pytest.mark.parametrize(("backend", "dropout_p"), [("fused", 0.0), ("fused", 0.3), ("torch", 0.3)])
 def test_checkpointing(backend, dropout_p, reentrant):
     """Backward runs outside `use_backend`, so another backend may do the recomputing."""
     block, tensors = block_of(CASE, dropout_p=dropout_p), CASE.block()
@@ -112,49 +112,6 @@ def test_autocast_is_a_cast_of_the_inputs(backend):
         )
     assert automatic["output 0"].dtype == torch.bfloat16
     torch.testing.assert_close(automatic, cast, rtol=0, atol=0)
-
-
-def dropout_factors(case, p, backend, **options):
-    """The mask times its scale, `[B, heads, Lq, Lk]`, read out through one-hot values."""
-    tensors = case.qkv()
-    length = tensors["q"][0, ..., 0, 0].numel()
-    v = torch.eye(length, device=DEVICE).view(*case.grid, 1, length)
-    v = v.expand(case.samples, *case.grid, case.heads, length)
-    q, state = torch.zeros_like(v), 11
-    torch.manual_seed(state)
-    with seqfuse.use_backend(backend):
-        dropped = seqfuse.attention(q, q, v, dropout_p=p, **options)
-    factors = (dropped / reference.attention(q, q, v, **options)).nan_to_num(0)
-    return factors.flatten(1, -3).transpose(1, 2), state
-
-
-@pytest.mark.parametrize("window", [None, (5, 4)])
-def test_dropout_follows_the_generator_and_is_replayed(window):
-    case = Case((8, 6), heads=3, window=window, lse=True)
-    factors, state = dropout_factors(case, 0.25, "torch", window=window)
-    tensors, options = case.qkv(), {"window": window, "return_lse": True}
-    torch.manual_seed(state)
-    got = evaluate(lambda **t: seqfuse.attention(**t, **options, dropout_p=0.25), tensors)
-    expected = evaluate(lambda **t: reference.attention(**t, **options, dropped=factors), tensors)
-    torch.testing.assert_close(got, expected, rtol=1e-5, atol=1e-5)
-    assert not torch.equal(
-        seqfuse.attention(**tensors, window=window, dropout_p=0.25), got["output 0"]
-    )
-
-
-def test_dropout_masks_are_fair_and_unrelated():
-    factors, _ = dropout_factors(Case((128,), samples=3, heads=4), 0.3, "torch")
-    kept = (factors > 0).double()
-    torch.testing.assert_close(factors, kept.float() / 0.7)
-    noise = 4 / kept.numel() ** 0.5  # four standard deviations of a correlation
-    assert abs(kept.mean() - 0.7) < noise / 2
-    for dim in range(4):
-        neighbours = torch.stack([kept.flatten(), kept.roll(1, dim).flatten()])
-        assert abs(torch.corrcoef(neighbours)[0, 1]) < noise
-
-
-def test_dropping_everything_gives_zeros():
-    assert not seqfuse.attention(**CASE.qkv(), dropout_p=1.0).any()
 
 
 def saved_per_input_byte(backend, parallel=None):

@@ -69,18 +69,19 @@ def test_awkward_shapes(case, backend):
     on_ranks(4, both_ops, case, backend, {"chunks": 2})
 
 
-def with_bias(shape):
+def with_bias(shape, backend):
     case, parallel = Case((3, 4), heads=5), SequenceParallel(dim=2, chunks=3)
-    check_attention(case, "torch", sharded(seqfuse.attention, parallel), bias=case.random(*shape))
-    check_block(case, "auto", sharded(seqfuse.attention_block, parallel), bias=case.random(*shape))
+    check_attention(case, backend, sharded(seqfuse.attention, parallel), bias=case.random(*shape))
+    check_block(case, backend, sharded(seqfuse.attention_block, parallel), bias=case.random(*shape))
 
 
 @pytest.mark.parametrize("shape", [(2, 5, 12, 12), (12,)])
-def test_bias_describes_the_whole_sequence(shape):
-    on_ranks(2, with_bias, shape)
+@pytest.mark.parametrize("backend", ["torch", "fused"])
+def test_bias_describes_the_whole_sequence(shape, backend):
+    on_ranks(2, with_bias, shape, backend)
 
 
-def dropout_as_on_one_device(window):
+def dropout_as_on_one_device(window, backend):
     tensors = Case((4, 5), heads=5).block()
     results = []
     for op in (
@@ -89,13 +90,15 @@ def dropout_as_on_one_device(window):
     ):
         torch.manual_seed(3)
         options = {"num_heads": 5, "window": window, "dropout_p": 0.4}
-        results.append(evaluate(lambda op=op, o=options, **t: op(**t, **o), tensors))
+        with seqfuse.use_backend(backend if results else "torch"):
+            results.append(evaluate(lambda op=op, o=options, **t: op(**t, **o), tensors))
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize("window", [None, (3, 2)])
-def test_dropout_masks_are_global(window):
-    on_ranks(3, dropout_as_on_one_device, window)
+@pytest.mark.parametrize("backend", ["torch", "fused"])
+def test_dropout_masks_are_global(window, backend):
+    on_ranks(3, dropout_as_on_one_device, window, backend)
 
 
 def on_mesh_axes():

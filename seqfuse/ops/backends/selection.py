@@ -69,8 +69,6 @@ def obstacle(name: str, like: Tensor, head_dim: int, masked: str | None) -> Exce
             f"the {name!r} backend takes a head size up to {LARGEST_TRITON_HEAD}, "
             f"got {head_dim}: {instead}"
         )
-    if masked is not None:
-        return ValueError(f"the {name!r} backend does not take {masked}: {instead}")
     reason = _triton_obstacle(like.device)
     return RuntimeError(f"the {name!r} backend {reason}, or {instead}") if reason else None
 
@@ -100,10 +98,10 @@ def resolve(name: str, like: Tensor, head_dim: int, spec: Spec) -> Backend:
 
 
 def _automatic(like: Tensor, head_dim: int, spec: Spec) -> str:
-    masked = "a mask" if spec.bias is not None or spec.dropout is not None else None
-    if not like.is_cuda or obstacle("triton", like, head_dim, masked):
+    if not like.is_cuda or obstacle("triton", like, head_dim, None):
         return "torch"
-    dense = spec.groups.rows is None and spec.key_ranges is None and head_dim % 8 == 0
+    masks = (spec.groups.rows, spec.key_ranges, spec.bias, spec.dropout)
+    dense = all(mask is None for mask in masks) and head_dim % 8 == 0
     # In float32 our dots do not use the matrix units, and PyTorch's do.
     if dense and (spec.key_groups.longest >= LONG_GROUP or like.dtype == torch.float32):
         return "sdpa"

@@ -61,7 +61,7 @@ class Streaming(Backend):
         sums: SpecGrads,
     ) -> None:
         dout = dense_rows(cotangents.out)
-        streaming_backward.backward(inputs, *result, dout, cotangents.lse, grads, spec)
+        streaming_backward.backward(inputs, *result, dout, cotangents.lse, grads, spec, sums.bias)
 
 
 class TritonBackend(AfterNormRope):
@@ -85,7 +85,8 @@ class TritonBackend(AfterNormRope):
         spec: Spec,
         sums: SpecGrads,
     ) -> None:
-        if tile := short.fitting_tile("short_backward", *inputs[:2], spec):
+        tile = short.fitting_tile("short_backward", *inputs[:2], spec)
+        if tile and sums.bias is None:
             dout = dense_rows(cotangents.out)
             short.backward(_dense(inputs), dout, cotangents.lse, grads, spec, sums, tile)
         else:

@@ -1,0 +1,124 @@
+"""Device functions for a bias and for dropout. `layout/dropout.py` defines the mask."""
+
+import triton.language as tl
+
+from seqfuse.kernels.language import LN_2, LOG2_E, device, widened
+from seqfuse.kernels.operands import Bias, DropoutArguments
+from seqfuse.layout import dropout
+
+FIRST_MULTIPLIER, SECOND_MULTIPLIER = map(tl.constexpr, dropout.MULTIPLIERS)
+FIRST_SHIFT, SECOND_SHIFT, THIRD_SHIFT = map(tl.constexpr, dropout.SHIFTS)
+UNUSED_BITS = tl.constexpr(32 - dropout.RANDOM_BITS)
+
+
+@device
+def bias_address(
+    bias: Bias, sample: tl.tensor, head: tl.tensor, query: tl.tensor, key: tl.tensor
+) -> tl.tuple:
+    """Pointers and their mask. The indices broadcast against each other; no axis is expanded."""
+    offset = (
+        tl.cast(sample, tl.int64) * bias.sample_stride + tl.cast(head, tl.int64) * bias.head_stride
+    )
+    # Written so that the compiler sees the mask change only every ALIGN keys, and loads vectors.
+    inside = key < bias.keys // bias.ALIGN * bias.ALIGN
+    if bias.PER_QUERY:
+        offset += query.to(tl.int64) * bias.query_stride
+        inside &= query < bias.queries
+    offset = offset // bias.ALIGN * bias.ALIGN
+    return bias.data + offset + key.to(tl.int64) * bias.key_stride, inside
+
+
+@device
+def add_to_scores(scores: tl.tensor, values: tl.tensor) -> tl.tensor:
+    if values.dtype == tl.uint8:
+        scores = tl.where(values != 0, scores, float("-inf"))
+    else:
+        scores += widened(values)
+    return scores
+
+
+@device
+def biased(
+    scores: tl.tensor,
+    bias: Bias,
+    sample: tl.tensor,
+    head: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+) -> tl.tensor:
+    if bias is not None:
+        at, inside = bias_address(bias, sample, head, query, key)
+        scores = add_to_scores(scores, tl.load(at, mask=inside, other=0))
+    return scores
+
+
+# Scores are kept in base 2, so that the scale folds into the exponent's multiply-add. With a bias
+# they stay natural: masks hold the most negative float, which a factor of log2(e) would overflow.
+
+
+@device
+def in_score_units(x: tl.tensor, bias: Bias) -> tl.tensor:
+    if bias is None:
+        x = x * LOG2_E
+    return x
+
+
+@device
+def exp_of(x: tl.tensor, bias: Bias) -> tl.tensor:
+    if bias is not None:
+        x = x * LOG2_E
+    return tl.exp2(x)
+
+
+@device
+def log_sum_exp(top: tl.tensor, total: tl.tensor, bias: Bias) -> tl.tensor:
+    if bias is None:
+        top = top * LN_2
+    return top + tl.log2(total) * LN_2
+
+
+@device
+def finite(top: tl.tensor) -> tl.tensor:
+    """A row's largest score, fit to subtract from its scores even if all are -inf."""
+    return tl.where(top == float("-inf"), 0.0, top)
+
+
+@device
+def mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> FIRST_SHIFT)) * FIRST_MULTIPLIER
+    x = (x ^ (x >> SECOND_SHIFT)) * SECOND_MULTIPLIER
+    return x ^ (x >> THIRD_SHIFT)
+
+
+@device
+def row_word(
+    drop: DropoutArguments, WORD: tl.constexpr, sample: tl.tensor, head: tl.tensor, entry: tl.tensor
+) -> tl.tensor:
+    """One of the two random words of the queries at `entry` of the row table."""
+    x = mix((tl.load(drop.seed + WORD) + sample).to(tl.uint32))
+    x = mix(x + tl.cast(head + drop.first_head, tl.uint32))
+    return mix(x + entry.to(tl.uint32))
+
+
+@device
+def kept(drop: DropoutArguments, factor: tl.tensor, offset: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """Whether a weight survives, from its row's two words and its key's place in the group."""
+    bits = mix(mix((key + 1).to(tl.uint32)) * (factor | 1) + offset)
+    return (bits >> UNUSED_BITS).to(tl.int32) >= drop.threshold
+
+
+@device
+def kept_by_row(
+    drop: DropoutArguments, sample: tl.tensor, head: tl.tensor, entry: tl.tensor, key: tl.tensor
+) -> tl.tensor:
+    """`kept` for a tile [queries, keys]. The compiler lifts the words out of a loop over keys."""
+    factor, offset = row_word(drop, 0, sample, head, entry), row_word(drop, 1, sample, head, entry)
+    return kept(drop, factor[:, None], offset[:, None], key[None, :])
+
+
+@device
+def undropped(x: tl.tensor, drop: DropoutArguments) -> tl.tensor:
+    """Scale up by what dropout took away."""
+    if drop is not None:
+        x = x * drop.scale
+    return x
