@@ -9,6 +9,7 @@ from collections.abc import Sequence
 # imported, so it may set up the environment before torch and Triton read it.
 COMMANDS = {
     "attention": "time and peak memory of a whole layer, beside its peers",
+    "compile": "compile the kernels for a GPU architecture, and audit the machine code",
     "plot": "draw the results of `attention`",
     "scaling": "saved bytes, growth with tokens and windows, and Python overhead",
 }

@@ -88,7 +88,7 @@ def bias_gradient(
     longest_q: tl.tensor,
     longest_k: tl.tensor,
     heads: tl.tensor,
-    heads_per_key: tl.tensor,
+    SHARING: tl.constexpr,
     CAUSAL: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
@@ -107,8 +107,8 @@ def bias_gradient(
         rows = members(q_tables, queries, query, query < queries.length)
         columns = members(k_tables, keys, key, key < keys.length)
         k, v = (
-            load_head(K, columns, head // heads_per_key, shape),
-            load_head(V, columns, head // heads_per_key, shape),
+            load_head(K, columns, head // SHARING, shape),
+            load_head(V, columns, head // SHARING, shape),
         )
         at = stats_of(stats, sample, head, heads, length, bias, drop) + query
         top = tl.load(at + length * TOP, mask=rows.valid, other=0.0)
@@ -121,7 +121,9 @@ def bias_gradient(
         p = exp_of(tl.where(allowed, scores - top[:, None], float("-inf")), bias) * rescale[:, None]
         dp = all_dots(load_head(dO, rows, head, shape), v, PRECISION)
         if drop is not None:
-            dp = tl.where(kept_by_row(drop, sample, head, query, key), dp * drop.scale, 0.0)
+            dp = tl.where(
+                kept_by_row(drop, sample, head, query, key[None, :]), dp * drop.scale, 0.0
+            )
         total += p * (dp - delta[:, None])
 
     sample, head, query, key = place(0, samples, heads, longest_q, longest_k, SUMMED, ROWS, COLUMNS)

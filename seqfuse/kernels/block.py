@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from seqfuse.kernels import operands, short
-from seqfuse.kernels.language import kernel, rounded
+from seqfuse.kernels.language import device, hidden_zero, kernel, rounded
 from seqfuse.kernels.launch import launch
 from seqfuse.kernels.linear import project
 from seqfuse.kernels.operands import (
@@ -22,11 +22,26 @@ from seqfuse.kernels.operands import (
     optional,
     strided,
 )
-from seqfuse.kernels.qkv import project_qkv
-from seqfuse.kernels.short import attend_packed
+from seqfuse.kernels.qkv import Projected, project_qkv
+from seqfuse.kernels.short import as_columns, attend_packed
 from seqfuse.kernels.tiles import Tile
-from seqfuse.kernels.tokens import address, packed_groups
+from seqfuse.kernels.tokens import Packed, address, packed_groups
 from seqfuse.layout.spec import Spec
+
+
+@device
+def own_tile(
+    tables: GroupTables,
+    samples: tl.tensor,
+    groups: tl.tensor,
+    longest: tl.tensor,
+    counter: tl.tensor,
+    ROWS: tl.constexpr,
+) -> Packed:
+    """Worked out anew for each head: its addresses and masks would spill if they were kept."""
+    zero = hidden_zero(counter)
+    tile = packed_groups(tables, tl.program_id(0) + zero, samples, groups, longest + zero, ROWS)
+    return Packed(tile.tokens, tile.size, tile.index, tile.entry, as_columns(tl.arange(0, ROWS)))
 
 
 @kernel("samples", "groups", "longest", "heads")
@@ -35,9 +50,7 @@ def block_forward(
     qkv_layer: Linear,
     out_layer: Linear,
     Y: Strided,
-    raw_q: Strided,
-    raw_k: Strided,
-    V: Strided,
+    wanted: Projected,
     lse: Strided,
     out: Strided,
     how: Transform,
@@ -54,15 +67,14 @@ def block_forward(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    tile = packed_groups(tables, tl.program_id(0), samples, groups, longest, ROWS)
-    tokens = tile.tokens
-    for head in tl.range(0, heads, disable_licm=True):  # hoisted addresses would spill
-        q, k, v = project_qkv(
-            X, qkv_layer, raw_q, raw_k, V, how, tokens, head, shape, PRECISION, STEP
-        )
+    for head in tl.range(0, heads, disable_licm=True):
+        tile = own_tile(tables, samples, groups, longest, head, ROWS)
+        q, k, v = project_qkv(X, qkv_layer, wanted, how, tile.tokens, head, shape, PRECISION, STEP)
+        tile = own_tile(tables, samples, groups, longest, head, ROWS)
         attend_packed(q, k, v, out, lse, tile, head, masks, shape, scale, PRECISION)
 
     tl.debug_barrier()  # each thread goes on to read rows that others stored
+    tokens = own_tile(tables, samples, groups, longest, heads, ROWS).tokens
     source, target = address(out, tokens, 0), address(Y, tokens, 0)[:, None]
     for first in tl.range(0, out_layer.OUTPUTS, COLUMNS):
         feature = (first + tl.arange(0, COLUMNS))[None, :]
@@ -82,6 +94,7 @@ def forward(
     tile: Tile,
 ) -> None:
     """Fill `y` and the contiguous `out`; for training also `saved`: raw q and k, v and lse."""
+    raw_q, raw_k, v, lse = map(optional, saved or (None,) * 4)
     launch(
         block_forward,
         tile,
@@ -89,6 +102,9 @@ def forward(
         strided(x[:, :, None]),
         operands.linear_layer(*qkv_layer),
         operands.linear_layer(*out_layer),
-        *map(optional, (y[:, :, None], *(saved or (None,) * 4), out)),
+        strided(y[:, :, None]),
+        Projected(raw_q, raw_k, v),
+        lse,
+        strided(out),
         *short.shared_arguments(out, spec),
     )

@@ -64,3 +64,31 @@ def zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
 @device
 def blocks(count: tl.tensor, size: tl.tensor) -> tl.tensor:
     return (count + size - 1) // size
+
+
+@device
+def hidden_zero(counter: tl.tensor) -> tl.tensor:
+    """A 0 that seems to depend on a loop's `counter`, so the compiler cannot lift it out.
+
+    What is derived from it is computed where it is used, and does not wait in a register.
+    """
+    zero = tl.full((), 0, tl.int32)
+    if not INTERPRETED:
+        zero = tl.inline_asm_elementwise(
+            "shr.u32 $0, $1, 31;", "=r,r", [counter], tl.int32, False, 1
+        )
+    return zero
+
+
+@device
+def load_vector(at: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    """A layer's bias or a norm's weight, in float32. Every program reads it, so it stays cached."""
+    return widened(tl.load(at, mask=valid, other=0.0, eviction_policy="evict_last"))
+
+
+@device
+def opaque(x: tl.tensor) -> tl.tensor:
+    """The int32 `x`, which Triton then moves between layouts instead of computing it in each."""
+    if not INTERPRETED:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.int32, False, 1)
+    return x

@@ -13,6 +13,7 @@ from triton.runtime.errors import OutOfResources
 from seqfuse.kernels.language import INTERPRETED
 from seqfuse.kernels.operands import power_of_two
 from seqfuse.kernels.tiles import Problem, Tile, default_tile
+from seqfuse.layout.spec import Spec
 
 # Without a GPU, the kernels take the paths that they would take on an H100.
 H100_ARCH, H100_PROCESSORS = 90, 132
@@ -66,12 +67,20 @@ def recording() -> Iterator[list[str]]:
         yield names
 
 
-def choose_tile(kernel: str, like: Tensor, length: int = 0, indirect: bool = False) -> Tile:
+def choose_tile(
+    kernel: str, like: Tensor, length: int = 0, spec: Spec | None = None, shared_keys: bool = False
+) -> Tile:
     """The tile for activations `like`, whose longest group has `length` tokens."""
     head_dim = like.shape[3] if like.dim() == 4 else 0
     bucket = min(power_of_two(length), LONGEST_BUCKET)
     arch = _launcher.arch(like.device)
-    return _launcher.tile(Problem(kernel, arch, like.itemsize, head_dim, bucket, indirect))
+    indirect = spec is not None and (
+        spec.groups.rows is not None or spec.key_groups.rows is not None
+    )
+    masked = spec is not None and (spec.bias is not None or spec.dropout is not None)
+    return _launcher.tile(
+        Problem(kernel, arch, like.itemsize, head_dim, bucket, indirect, masked, shared_keys)
+    )
 
 
 def launch(kernel: Any, tile: Tile, programs: int, *arguments: Any) -> None:

@@ -6,7 +6,16 @@ import triton.language as tl
 from torch import Tensor
 
 from seqfuse.kernels import operands
-from seqfuse.kernels.language import blocks, device, dot, kernel, rounded, widened, zeros
+from seqfuse.kernels.language import (
+    blocks,
+    device,
+    dot,
+    kernel,
+    load_vector,
+    rounded,
+    widened,
+    zeros,
+)
 from seqfuse.kernels.launch import ceil_div, choose_tile, launch, precision
 from seqfuse.kernels.operands import Linear, Strided, strided
 from seqfuse.kernels.tokens import Tokens, address
@@ -39,9 +48,11 @@ def load_weights(
 
 
 @device
-def add_bias(acc: tl.tensor, layer: Linear, feature: tl.tensor, valid: tl.tensor) -> tl.tensor:
+def initial(layer: Linear, feature: tl.tensor, valid: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """An accumulator that starts at the bias, since registers are scarcer after the loop."""
+    acc = zeros(ROWS, feature.shape[1])
     if layer.bias is not None:
-        acc += widened(tl.load(layer.bias + feature, mask=valid, other=0.0))
+        acc += load_vector(layer.bias + feature, valid)
     return acc
 
 
@@ -55,11 +66,12 @@ def project(
     STEP: tl.constexpr,
 ) -> tl.tensor:
     """Output features `feature` of the rows that begin at `at`, in float32."""
-    acc, exists = zeros(at.shape[0], feature.shape[1]), feature < layer.OUTPUTS
+    exists = feature < layer.OUTPUTS
+    acc = initial(layer, feature, exists, at.shape[0])
     for first in tl.range(0, layer.INPUTS, STEP):
         x = load_inputs(at, valid, first, layer, STEP)
         acc = dot(x, load_weights(layer, feature, exists, first, STEP), acc, PRECISION)
-    return add_bias(acc, layer, feature, exists)
+    return acc
 
 
 @kernel("rows")

@@ -29,12 +29,12 @@ def bias_address(
 
 
 @device
-def add_to_scores(scores: tl.tensor, values: tl.tensor) -> tl.tensor:
-    if values.dtype == tl.uint8:
-        scores = tl.where(values != 0, scores, float("-inf"))
-    else:
-        scores += widened(values)
-    return scores
+def load_bias(bias: Bias, at: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """As float32 to add to the scores. One row for all queries is read often, so it stays cached."""
+    values = tl.load(at, inside, 0, eviction_policy="" if bias.PER_QUERY else "evict_last")
+    if values.dtype == tl.uint8:  # -inf by its bits: a select makes ptxas serialise the dots
+        values = ((values == 0).to(tl.int32) * -0x800000).to(tl.float32, bitcast=True)
+    return widened(values)
 
 
 @device
@@ -48,7 +48,7 @@ def biased(
 ) -> tl.tensor:
     if bias is not None:
         at, inside = bias_address(bias, sample, head, query, key)
-        scores = add_to_scores(scores, tl.load(at, mask=inside, other=0))
+        scores += load_bias(bias, at, inside)
     return scores
 
 
@@ -113,7 +113,7 @@ def kept_by_row(
 ) -> tl.tensor:
     """`kept` for a tile [queries, keys]. The compiler lifts the words out of a loop over keys."""
     factor, offset = row_word(drop, 0, sample, head, entry), row_word(drop, 1, sample, head, entry)
-    return kept(drop, factor[:, None], offset[:, None], key[None, :])
+    return kept(drop, factor[:, None], offset[:, None], key)
 
 
 @device

@@ -20,16 +20,16 @@ from seqfuse.kernels.head import (
     store_head,
     widen,
 )
-from seqfuse.kernels.language import device, dot, kernel, rounded, widened, zeros
+from seqfuse.kernels.language import device, dot, kernel, load_vector, rounded, zeros
 from seqfuse.kernels.launch import ceil_div, choose_tile, launch
 from seqfuse.kernels.operands import HeadShape, RopeTables, Strided, Transform, strided
-from seqfuse.kernels.tokens import Tokens, consecutive
+from seqfuse.kernels.tokens import Tokens, address, consecutive
 from seqfuse.layout.spec import Spec, SpecGrads
 
 
 @device
 def norm_weight(weight: tl.tensor, shape: HeadShape) -> Head:
-    return [widened(tl.load(weight + c, mask=c < shape.DIM, other=0.0)) for c in channels(shape)]
+    return [load_vector(weight + c, c < shape.DIM) for c in channels(shape)]
 
 
 @device
@@ -40,16 +40,17 @@ def inverse_rms(x: Head, eps: tl.tensor, tokens: Tokens, shape: HeadShape) -> tl
 
 
 @device
-def load_angles(rope: RopeTables, tokens: Tokens, head: tl.tensor, shape: HeadShape) -> tl.tuple:
-    """(cos, sin), each a head; channels that do not turn get (1, 0)."""
+def load_angles(rope: RopeTables, tokens: Tokens, head: tl.tensor, channel: tl.tensor) -> tl.tuple:
+    """(cos, sin) for one part of a head; channels that do not turn get (1, 0)."""
     entry = tokens.row
     if rope.entries is not None:
         entry = tl.load(rope.entries + entry, mask=tokens.valid, other=0)
-    at = Tokens(tokens.sample, entry, tokens.valid)
-    cos = load_head(rope.cos, at, head, HeadShape(rope.WIDTH, shape.PARTS))
-    if rope.WIDTH < shape.DIM:
-        cos = added(cos, [tl.where(c < rope.WIDTH, 0.0, 1.0) for c in channels(shape)])
-    return cos, load_head(rope.sin, at, head, HeadShape(rope.WIDTH, shape.PARTS))
+    rows, mask = (
+        Tokens(tokens.sample, entry, tokens.valid),
+        tokens.valid[:, None] & (channel < rope.WIDTH),
+    )
+    cos = tl.load(address(rope.cos, rows, head)[:, None] + channel, mask, 1.0)
+    return cos, tl.load(address(rope.sin, rows, head)[:, None] + channel, mask, 0.0)
 
 
 @device
@@ -91,14 +92,18 @@ def transformed(
     if weight is not None:
         x = product(scaled(x, inverse_rms(x, how.eps, tokens, shape)), norm_weight(weight, shape))
     if how.rope is not None:
-        cos, sin = load_angles(how.rope, tokens, head, shape)
-        x = added(product(x, cos), product(partner(x, how.rope, shape, raw[0].dtype), sin))
+        other, c = partner(x, how.rope, shape, raw[0].dtype), channels(shape)
+        out: Head = ()
+        for i in tl.static_range(len(x)):
+            cos, sin = load_angles(how.rope, tokens, head, c[i])
+            out += (x[i] * cos + other[i] * sin,)
+        x = out
     return narrow(x, raw[0].dtype)
 
 
 @device
 def transform_gradient(
-    grad: Head,
+    target: Strided,
     raw: Strided,
     weight: tl.tensor,
     partials: tl.tensor,
@@ -106,15 +111,20 @@ def transform_gradient(
     tokens: Tokens,
     head: tl.tensor,
     shape: HeadShape,
-) -> Head:
-    """Carry a float32 gradient back through `transformed`.
+) -> None:
+    """Carry the gradient in `target` back through `transformed`, in place.
 
     This program's share of the weight's gradient goes to its own row of `partials`.
     """
+    grad = widen(load_head(target, tokens, head, shape))
     if how.rope is not None:
-        cos, sin = load_angles(how.rope, tokens, head, shape)
-        turned = partner(product(grad, sin), how.rope, shape, raw.data.dtype.element_ty)
-        grad = added(product(grad, cos), scaled(turned, -1.0))
+        straight: Head = ()
+        across: Head = ()
+        c = channels(shape)
+        for i in tl.static_range(len(grad)):
+            cos, sin = load_angles(how.rope, tokens, head, c[i])
+            straight, across = straight + (grad[i] * cos,), across + (-grad[i] * sin,)
+        grad = added(straight, partner(across, how.rope, shape, raw.data.dtype.element_ty))
     if weight is not None:
         x, c = widen(load_head(raw, tokens, head, shape)), channels(shape)
         inverse = inverse_rms(x, how.eps, tokens, shape)
@@ -125,7 +135,9 @@ def transform_gradient(
         grad = product(grad, norm_weight(weight, shape))
         along = row_dots(grad, x)[:, None] * (-1.0 / shape.DIM)
         grad = scaled(added(grad, scaled(x, along)), inverse)
-    return grad
+    if weight is not None or how.rope is not None:
+        tl.debug_barrier()  # every thread has read what is overwritten here
+        store_head(target, tokens, head, shape, grad)
 
 
 @kernel("samples", "length", "heads")
@@ -161,9 +173,7 @@ def norm_rope_backward(
 ) -> None:
     head = tl.program_id(0) % heads
     tokens = consecutive(tl.program_id(0) // heads, samples, length, ROWS)
-    g = widen(load_head(grad, tokens, head, shape))
-    g = transform_gradient(g, raw, weight, partials, how, tokens, head, shape)
-    store_head(grad, tokens, head, shape, g)
+    transform_gradient(grad, raw, weight, partials, how, tokens, head, shape)
 
 
 def forward(q: Tensor, k: Tensor, spec: Spec) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Attention for groups that fit one tile: several groups share it, masked by slot.
+"""Attention for groups that fit one tile: several groups share it, each masked from the others.
 
 One program does a tile's whole work for one head, norm and RoPE included, in either direction.
 """
@@ -16,15 +16,15 @@ from seqfuse.kernels.head import (
     store_head,
     zero_head,
 )
-from seqfuse.kernels.language import device, kernel
+from seqfuse.kernels.language import device, kernel, opaque, rounded
 from seqfuse.kernels.launch import ceil_div, choose_tile, launch, precision
 from seqfuse.kernels.masks import (
-    add_to_scores,
     bias_address,
     exp_of,
     finite,
     in_score_units,
     kept_by_row,
+    load_bias,
     log_sum_exp,
     undropped,
 )
@@ -40,9 +40,15 @@ from seqfuse.kernels.operands import (
     strided,
 )
 from seqfuse.kernels.tiles import Tile
-from seqfuse.kernels.tokens import Packed, address, packed_groups
+from seqfuse.kernels.tokens import Packed, address, afresh, packed_groups
 from seqfuse.layout.groups import Groups
 from seqfuse.layout.spec import Spec, SpecGrads
+
+
+@device
+def as_columns(x: tl.tensor) -> tl.tensor:
+    """A 32-bit value per token, [1, ROWS]. Each thread would work out 32 of them for itself."""
+    return opaque(x.to(tl.int32, bitcast=True)).to(x.dtype, bitcast=True)[None, :]
 
 
 @device
@@ -56,21 +62,21 @@ def packed_softmax(
     PRECISION: tl.constexpr,
 ) -> tl.tuple:
     """Unnormalised weights [ROWS, ROWS], the inverse of each row's sum, and its log-sum-exp."""
-    tokens, index = tile.tokens, tile.index
-    allowed = tile.slot[:, None] == tile.slot[None, :]
+    tokens, seen, order = tile.tokens, tile.size, tl.arange(0, tile.index.shape[0])
+    key = tile.columns - (order - tile.index)[:, None]  # a column's place in the row's group
     if masks.CAUSAL:
-        allowed &= index[:, None] >= index[None, :]
+        seen = tl.minimum(seen, tile.index + 1)
     if masks.key_lengths is not None:
-        length = tl.load(masks.key_lengths + tokens.sample, mask=tokens.valid, other=0)
-        allowed &= (index < length)[None, :]
+        seen = tl.minimum(seen, tl.load(masks.key_lengths + tokens.sample, tokens.valid, 0))
+    allowed = key.to(tl.uint32) < seen.to(tl.uint32)[:, None]  # a negative place is large
     scores = all_dots(q, k, PRECISION) * in_score_units(scale, masks.bias)
     if masks.bias is not None:
-        sample, key = tokens.sample[None, :], index[None, :]
-        at, inside = bias_address(masks.bias, sample, head, index[:, None], key)
-        inside &= tokens.valid[None, :]
         if masks.bias.PER_QUERY:
-            inside &= allowed
-        scores = add_to_scores(scores, tl.load(at, mask=inside, other=0))
+            at, _ = bias_address(masks.bias, tokens.sample[:, None], head, tile.index[:, None], key)
+            scores += load_bias(masks.bias, at, allowed)
+        else:
+            at, _ = bias_address(masks.bias, tokens.sample, head, tile.index, tile.index)
+            scores += as_columns(load_bias(masks.bias, at, tokens.valid))
     scores = tl.where(allowed, scores, float("-inf"))
     top = tl.max(scores, 1)
     weights = exp_of(scores - finite(top)[:, None], masks.bias)
@@ -81,7 +87,7 @@ def packed_softmax(
 @device
 def dropped(x: tl.tensor, tile: Packed, head: tl.tensor, drop: DropoutArguments) -> tl.tensor:
     if drop is not None:
-        keep = kept_by_row(drop, tile.tokens.sample, head, tile.entry, tile.index)
+        keep = kept_by_row(drop, tile.tokens.sample, head, tile.entry, as_columns(tile.index))
         x = tl.where(keep, x, 0.0)
     return x
 
@@ -100,7 +106,7 @@ def attend_packed(
     scale: tl.tensor,
     PRECISION: tl.constexpr,
 ) -> None:
-    """Attend within each slot, and store the output and, if wanted, the log-sum-exp."""
+    """Attend within each group, and store the output and, if wanted, the log-sum-exp."""
     weights, inverse, logarithm = packed_softmax(q, k, tile, head, masks, scale, PRECISION)
     weights = dropped(weights, tile, head, masks.drop)
     o = accumulate(zero_head(shape, weights.shape[0]), weights, v, PRECISION)
@@ -178,14 +184,15 @@ def short_backward(
     delta = tl.sum(p * dp, 1)
     if dlse is not None:
         delta -= tl.load(address(dlse, tokens, head), mask=tokens.valid, other=0.0)
-    ds = p * (dp - delta[:, None])
+    ds = rounded(p * (dp - delta[:, None]), q[0].dtype)
 
-    dq = scaled(accumulate(zero, ds, k, PRECISION), scale)
-    dk = scaled(accumulate(zero, tl.trans(ds), q, PRECISION), scale)
-    dq = transform_gradient(dq, Q, how.q_norm, q_partials, how, tokens, head, shape)
-    store_head(dQ, tokens, head, shape, dq)
-    dk = transform_gradient(dk, K, how.k_norm, k_partials, how, tokens, head, shape)
-    store_head(dK, tokens, head, shape, dk)
+    store_head(dQ, tokens, head, shape, scaled(accumulate(zero, ds, k, PRECISION), scale))
+    store_head(dK, tokens, head, shape, scaled(accumulate(zero, tl.trans(ds), q, PRECISION), scale))
+    # Back through the cache: in the accumulators' layout, norm and RoPE would spill.
+    tl.debug_barrier()
+    tokens = afresh(tokens, head)
+    transform_gradient(dQ, Q, how.q_norm, q_partials, how, tokens, head, shape)
+    transform_gradient(dK, K, how.k_norm, k_partials, how, tokens, head, shape)
 
 
 def fitting_tile(name: str, q: Tensor, k: Tensor, spec: Spec) -> Tile | None:
@@ -194,7 +201,7 @@ def fitting_tile(name: str, q: Tensor, k: Tensor, spec: Spec) -> Tile | None:
         return None
     if spec.key_ranges is not None and spec.key_ranges.starts is not None:
         return None
-    tile = choose_tile(name, q, spec.groups.longest)
+    tile = choose_tile(name, q, spec.groups.longest, spec)
     return tile if spec.groups.longest <= tile.rows else None
 
 

@@ -16,7 +16,7 @@ from seqfuse.kernels.head import (
     store_head,
     zero_head,
 )
-from seqfuse.kernels.language import blocks, device, kernel
+from seqfuse.kernels.language import blocks, device, hidden_zero, kernel
 from seqfuse.kernels.launch import ceil_div, choose_tile, launch, precision
 from seqfuse.kernels.masks import (
     biased,
@@ -38,7 +38,7 @@ from seqfuse.kernels.operands import (
 from seqfuse.kernels.tokens import Span, address, find_group, members
 from seqfuse.layout.spec import Spec
 
-COUNTS = ("groups", "longest_q", "longest_k", "heads", "heads_per_key")
+COUNTS = ("groups", "longest_q", "longest_k", "heads")
 # What `streaming_dq` leaves for the kernels after it, per query. Without masks, only two.
 TOP, DELTA, RESCALE, FACTOR, OFFSET, ALL_STATS = map(tl.constexpr, range(6))
 
@@ -66,6 +66,22 @@ def locate(
     tiles = blocks(longest, ROWS)
     unit = program // tiles
     return unit // heads // groups, unit // heads % groups, unit % heads, program % tiles
+
+
+@device
+def own_queries(
+    program: tl.tensor,
+    tables: GroupTables,
+    groups: tl.tensor,
+    heads: tl.tensor,
+    longest: tl.tensor,
+    ROWS: tl.constexpr,
+) -> tl.tuple:
+    """(group, head, the group's span, the place of the first query, the tokens) of a program."""
+    sample, group, head, tile = locate(program, groups, heads, longest, ROWS)
+    first = (blocks(longest, ROWS) - 1 - tile) * ROWS  # causal: those with most keys start first
+    span, place = find_group(tables, sample, group, longest), first + tl.arange(0, ROWS)
+    return group, head, span, first, members(tables, span, place, place < span.length)
 
 
 @device
@@ -122,32 +138,33 @@ def streaming_forward(
     longest_q: tl.tensor,
     longest_k: tl.tensor,
     heads: tl.tensor,
-    heads_per_key: tl.tensor,
+    SHARING: tl.constexpr,
     CAUSAL: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    sample, group, head, tile = locate(tl.program_id(0), groups, heads, longest_q, ROWS)
-    if CAUSAL:  # the last queries have the most keys, so they start first
-        tile = blocks(longest_q, ROWS) - 1 - tile
-    queries = find_group(q_tables, sample, group, longest_q)
-    if tile * ROWS >= queries.length:
+    group, head, queries, start, tokens = own_queries(
+        tl.program_id(0), q_tables, groups, heads, longest_q, ROWS
+    )
+    if start >= queries.length:
         return
+    sample, query = queries.sample, start + tl.arange(0, ROWS)
     keys = find_group(k_tables, sample, group, longest_k)
-    query = tile * ROWS + tl.arange(0, ROWS)
-    tokens = members(q_tables, queries, query, query < queries.length)
     q = load_head(Q, tokens, head, shape)
 
     acc: Head = zero_head(shape, ROWS)
     top = tl.full((ROWS,), float("-inf"), tl.float32)
     total = tl.full((ROWS,), 0.0, tl.float32)
-    factor, key_head = in_score_units(scale, bias), head // heads_per_key
-    unmasked, end = key_limits(tile * ROWS, keys.length, CAUSAL, ROWS, STEP)
+    factor, key_head = in_score_units(scale, bias), head // SHARING
+    unmasked, end = key_limits(start, keys.length, CAUSAL, ROWS, STEP)
     # Unmasked blocks scale after the maximum, in one multiply-add: right for a positive scale.
     limits = (0, tl.where(factor > 0, unmasked, 0), end)
     for MASKED in tl.static_range(2):
-        for first in tl.range(limits[MASKED], limits[MASKED + 1], STEP):
+        # The masked blocks are one or two, and not worth a pipeline's registers.
+        for first in tl.range(
+            limits[MASKED], limits[MASKED + 1], STEP, num_stages=1 if MASKED else None
+        ):
             key = first + tl.arange(0, STEP)
             k, v = load_keys(K, V, k_tables, keys, key, key_head, shape, MASKED)
             scores = all_dots(q, k, PRECISION)
@@ -166,10 +183,14 @@ def streaming_forward(
             decay = exp_of(top - reference, bias)
             top, total = new_top, total * decay + tl.sum(weights, 1)
             if drop is not None:
-                keep = kept_by_row(drop, sample, head, queries.start + query, key)
+                keep = kept_by_row(drop, sample, head, queries.start + query, key[None, :])
                 weights = tl.where(keep, weights, 0.0)
             acc = accumulate(scaled(acc, decay[:, None]), weights, v, PRECISION)
 
+    program = tl.program_id(0) + hidden_zero(end)  # found anew: kept, the tokens would spill
+    group, head, queries, start, tokens = own_queries(
+        program, q_tables, groups, heads, longest_q, ROWS
+    )
     total = tl.where(total == 0, 1.0, total)  # no keys: zeros, and a log-sum-exp of -inf
     store_head(out, tokens, head, shape, scaled(acc, undropped(1.0 / total, drop)[:, None]))
     tl.store(address(lse, tokens, head), log_sum_exp(top, total, bias), mask=tokens.valid)
@@ -195,7 +216,6 @@ def query_programs(q: Tensor, spec: Spec, rows: int) -> int:
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, spec: Spec) -> None:
-    indirect = spec.key_groups.rows is not None
-    tile = choose_tile("streaming_forward", q, spec.groups.longest, indirect)
+    tile = choose_tile("streaming_forward", q, spec.groups.longest, spec)
     programs, tensors = query_programs(q, spec, tile.rows), map(strided, (q, k, v, out, lse))
     launch(streaming_forward, tile, programs, *tensors, *shared_arguments(q, k, spec))

@@ -52,6 +52,7 @@ from seqfuse.kernels.streaming import (
     load_keys,
     locate,
     longest_keys,
+    own_queries,
     query_programs,
     shared_arguments,
     stats_of,
@@ -86,7 +87,7 @@ def streaming_dq(
     longest_q: tl.tensor,
     longest_k: tl.tensor,
     heads: tl.tensor,
-    heads_per_key: tl.tensor,
+    SHARING: tl.constexpr,
     CAUSAL: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
@@ -97,13 +98,13 @@ def streaming_dq(
     Beside a bias of -1e9, the log-sum-exp has lost the logarithm of the sum to rounding. So with a
     bias the weights are summed again, and rescaled.
     """
-    sample, group, head, tile = locate(tl.program_id(0), groups, heads, longest_q, ROWS)
-    queries = find_group(q_tables, sample, group, longest_q)
-    if tile * ROWS >= queries.length:
+    group, head, queries, start, tokens = own_queries(
+        tl.program_id(0), q_tables, groups, heads, longest_q, ROWS
+    )
+    if start >= queries.length:
         return
+    sample, query = queries.sample, start + tl.arange(0, ROWS)
     keys = find_group(k_tables, sample, group, longest_k)
-    query = tile * ROWS + tl.arange(0, ROWS)
-    tokens = members(q_tables, queries, query, query < queries.length)
     q, do = load_head(Q, tokens, head, shape), load_head(dO, tokens, head, shape)
 
     top = tl.load(address(lse, tokens, head), mask=tokens.valid, other=0.0)
@@ -122,8 +123,8 @@ def streaming_dq(
 
     total = tl.full((ROWS,), 0.0, tl.float32)
     dq: Head = zero_head(shape, ROWS)
-    factor, key_head = in_score_units(scale, bias), head // heads_per_key
-    unmasked, end = key_limits(tile * ROWS, keys.length, CAUSAL, ROWS, STEP)
+    factor, key_head = in_score_units(scale, bias), head // SHARING
+    unmasked, end = key_limits(start, keys.length, CAUSAL, ROWS, STEP)
     limits = (0, unmasked, end)
     for MASKED in tl.static_range(2):
         for first in tl.range(limits[MASKED], limits[MASKED + 1], STEP):
@@ -137,7 +138,9 @@ def streaming_dq(
             if bias is not None:
                 total += tl.sum(p, 1)
             if drop is not None:
-                dp = tl.where(kept_by_row(drop, sample, head, entry, key), dp * drop.scale, 0.0)
+                dp = tl.where(
+                    kept_by_row(drop, sample, head, entry, key[None, :]), dp * drop.scale, 0.0
+                )
             dq = accumulate(dq, p * (dp - delta[:, None]), k, PRECISION)
     if bias is not None:
         rescale = tl.where(total == 0, 0.0, 1.0 / total)
@@ -172,14 +175,14 @@ def streaming_dkdv(
     longest_q: tl.tensor,
     longest_k: tl.tensor,
     heads: tl.tensor,
-    heads_per_key: tl.tensor,
+    SHARING: tl.constexpr,
     CAUSAL: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     """The queries are cut into `splits` ranges; dK and dV have that many heads per key head."""
-    slots = heads // heads_per_key * splits
+    slots = heads // SHARING * splits
     sample, group, slot, tile = locate(tl.program_id(0), groups, slots, longest_k, ROWS)
     keys = find_group(k_tables, sample, group, longest_k)
     if tile * ROWS >= keys.length:
@@ -198,7 +201,8 @@ def streaming_dkdv(
     dk: Head = zero_head(shape, ROWS)
     dv: Head = zero_head(shape, ROWS)
     factor = in_score_units(scale, bias)
-    for head in tl.range(key_head * heads_per_key, (key_head + 1) * heads_per_key):
+    for sharer in tl.range(0, SHARING):  # the query heads that share this key head
+        head = key_head * SHARING + sharer
         at = stats_of(stats, sample, head, heads, length, bias, drop) + queries.start
         for first in tl.range(begin, end, STEP):
             query = first + tl.arange(0, STEP)
@@ -215,14 +219,18 @@ def streaming_dkdv(
             p = exp_of(scores, bias)
             if bias is not None:
                 p *= load_stat(at + query, length * RESCALE, rows)
-            weights, dp = p, all_dots(v, do, PRECISION)
+            weights = p
             if drop is not None:
                 factors = load_stat(at + query, length * FACTOR, rows).to(tl.uint32, bitcast=True)
                 offsets = load_stat(at + query, length * OFFSET, rows).to(tl.uint32, bitcast=True)
-                keep = kept(drop, factors, offsets, key[:, None])
-                weights, dp = tl.where(keep, p, 0.0), tl.where(keep, dp * drop.scale, 0.0)
+                weights = tl.where(kept(drop, factors, offsets, key[:, None]), p, 0.0)
             dv = accumulate(dv, weights, do, PRECISION)
-            ds = p * (dp - load_stat(at + query, length * DELTA, rows))
+            dp = all_dots(v, do, PRECISION)
+            delta = load_stat(at + query, length * DELTA, rows)
+            if drop is not None:
+                ds = weights * dp * drop.scale - p * delta
+            else:
+                ds = p * (dp - delta)
             dk = accumulate(dk, ds, q, PRECISION)
     store_head(dK, tokens, slot, shape, scaled(dk, scale))
     store_head(dV, tokens, slot, shape, [undropped(part, drop) for part in dv])
@@ -244,7 +252,7 @@ def backward(
     stats = lse.new_empty((samples, heads, kinds.value, length))
     shared = shared_arguments(q, k, spec)
 
-    tile = choose_tile("streaming_dq", q, spec.groups.longest, spec.key_groups.rows is not None)
+    tile = choose_tile("streaming_dq", q, spec.groups.longest, spec)
     tensors = map(optional, (q, k, v, out, lse, dout, dlse, dq))
     launch(streaming_dq, tile, query_programs(q, spec, tile.rows), *tensors, stats, length, *shared)
 
@@ -252,7 +260,7 @@ def backward(
         bias_gradient.backward(inputs, lse, dout, dlse, stats, spec, dbias)
 
     keys = longest_keys(spec)
-    tile = choose_tile("streaming_dkdv", q, keys, spec.groups.rows is not None)
+    tile = choose_tile("streaming_dkdv", q, keys, spec, heads != k.shape[2])
     programs = samples * spec.groups.count * k.shape[2] * ceil_div(keys, tile.rows)
     splits = _splits(programs, spec.groups.longest, keys, processors(q.device))
     targets = [dk, dv]

@@ -43,6 +43,8 @@ class Problem:
     head_dim: int  # 0 for the plain projection
     length: int  # the longest group, as a power of two
     indirect: bool  # whether the loop loads through a row table
+    masked: bool  # whether there is a bias or dropout
+    shared_keys: bool  # whether query heads share a key head
 
 
 def shared_bytes(arch: int) -> int:
@@ -86,35 +88,48 @@ def _block(problem: Problem) -> Tile:
     if problem.itemsize == 4:
         return Tile(_packed_rows(problem, 3, 0), warps=8, step=32, stages=2, columns=64)
     rows = _packed_rows(replace(problem, length=128), heads=3, squares=0)
-    return Tile(rows, warps=8, step=64, stages=3, columns=128)
+    return Tile(rows, warps=8, step=64, stages=4, columns=128)
 
 
 def _qkv(problem: Problem) -> Tile:
     if problem.itemsize == 4:
         return Tile(rows=64 if _width(problem) <= 128 else 32, warps=8, step=32, stages=2)
-    return Tile(rows=128 if _width(problem) <= 128 else 64, warps=8, step=64, stages=4)
+    return Tile(rows=128 if _width(problem) <= 96 else 64, warps=8, step=64, stages=4)
 
 
 def _linear(problem: Problem) -> Tile:
     if problem.itemsize == 4:
         return Tile(rows=64, warps=4, step=32, stages=3, columns=64)
-    return Tile(rows=128, warps=8, step=64, stages=3, columns=128)
+    # The L2 cache can feed the matrix units only for 128 x 256 values. `length` is the largest
+    # power of two that divides the outputs: 1152 is not a multiple of 256.
+    rows, columns = (128, 256) if problem.length >= 256 else (256, 128)
+    return Tile(rows, warps=8, step=64, stages=4, columns=columns)
 
 
-def _streaming(problem: Problem, step: int) -> Tile:
+def _streaming(problem: Problem, step: int, warps: int = 8) -> Tile:
     width = _width(problem)
     if problem.itemsize == 4:
         return Tile(rows=64 if width <= 128 else 16, warps=8, step=32, stages=2)
     if width > 128:
         return Tile(rows=64, warps=8, step=32, stages=2)
     stages = 5 if problem.indirect else 3  # a load through a table takes two more
-    rows = 128 if problem.length > 64 else 64
-    return Tile(rows, warps=rows // 16, step=step, stages=stages)
+    if problem.length <= 64:
+        return Tile(rows=64, warps=4, step=step, stages=stages)
+    return Tile(rows=128, warps=warps, step=step, stages=stages)
+
+
+def _streaming_forward(problem: Problem) -> Tile:
+    """With 4 warps two programs share a processor, so one's softmax overlaps the other's dots."""
+    return _streaming(problem, 64, warps=4 if _width(problem) <= 80 and not problem.masked else 8)
+
+
+def _streaming_dkdv(problem: Problem) -> Tile:
+    return _streaming(problem, 64 if _width(problem) <= 80 and not problem.shared_keys else 32)
 
 
 def _bias_gradient(problem: Problem) -> Tile:
     side = 64 if problem.itemsize == 2 else 32 if _width(problem) <= 128 else 16
-    return Tile(rows=side, warps=4, stages=2, columns=side)
+    return Tile(rows=side, warps=8 if side == 64 else 4, stages=2, columns=side)
 
 
 _RULES: dict[str, Callable[[Problem], Tile]] = {
@@ -126,7 +141,7 @@ _RULES: dict[str, Callable[[Problem], Tile]] = {
     "qkv_forward": _qkv,
     "linear_forward": _linear,
     "bias_gradient": _bias_gradient,
-    "streaming_forward": lambda problem: _streaming(problem, 64),
+    "streaming_forward": _streaming_forward,
     "streaming_dq": lambda problem: _streaming(problem, 64),
-    "streaming_dkdv": lambda problem: _streaming(problem, 64 if _width(problem) <= 80 else 32),
+    "streaming_dkdv": _streaming_dkdv,
 }

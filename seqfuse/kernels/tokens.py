@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from seqfuse.kernels.language import device
+from seqfuse.kernels.language import device, hidden_zero
 from seqfuse.kernels.operands import GroupTables, Strided
 
 
@@ -28,9 +28,10 @@ class Packed(NamedTuple):
     """Several short groups in one tile."""
 
     tokens: Any
-    slot: Any  # [ROWS], equal for the tokens of one group
+    size: Any  # [ROWS], of each token's group; 0 for an unused row
     index: Any  # [ROWS], each token's place in its group
     entry: Any  # [ROWS], and in the row table
+    columns: Any  # [1, ROWS], the numbers from 0
 
 
 @device
@@ -95,5 +96,17 @@ def packed_groups(
     sample = number // groups
     span = find_group(tables, sample, number - sample * groups, longest)
     valid = (slot < slots) & (sample < samples) & (index < span.length)
-    slot = tl.where(valid, slot, -1)
-    return Packed(members(tables, span, index, valid), slot, index, span.start + index)
+    size = tl.where(valid, span.length, 0)
+    return Packed(
+        members(tables, span, index, valid),
+        size,
+        index,
+        span.start + index,
+        tl.arange(0, ROWS)[None, :],
+    )
+
+
+@device
+def afresh(tokens: Tokens, counter: tl.tensor) -> Tokens:
+    """The same tokens, but their addresses are worked out again instead of held in registers."""
+    return Tokens(tokens.sample, tokens.row + hidden_zero(counter), tokens.valid)

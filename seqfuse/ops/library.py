@@ -75,35 +75,37 @@ class AttentionOp:
             with _without_autocast(arguments[0]):
                 return self._gradients(backward, arguments)
 
-        self.forward_op = torch.library.custom_op(
+        self.run_forward, self.run_backward = run_forward, run_backward
+        forward_op = torch.library.custom_op(
             f"seqfuse::{name}",
             run_forward,
             mutates_args=(),
             schema=f"({', '.join(operands)}, {shared}) -> {_tensors(self._outputs)}",
         )
-        self.forward_op.register_fake(lambda *arguments: tuple(fake(*self._unflatten(arguments))))
-        self.forward_op.register_autograd(self._backward, setup_context=self._remember)
+        forward_op.register_fake(lambda *arguments: tuple(fake(*self._unflatten(arguments))))
+        forward_op.register_autograd(self._backward, setup_context=self._remember)
 
         names = ["dsecond", *(operand.split()[1] for operand in operands), *Outputs._fields]
         saved = ", ".join(f"Tensor? {name}" for name in names)
-        self.backward_op = torch.library.custom_op(
+        backward_op = torch.library.custom_op(
             f"seqfuse::{name}_backward",
             run_backward,
             mutates_args=(),
             schema=f"(Tensor dresult, {saved}, {shared}, SymInt[] key_shape, bool[] wanted) -> "
             + _tensors(self._count + LEARNED_EXTRAS),
         )
-        self.backward_op.register_fake(
+        backward_op.register_fake(
             lambda *arguments: self._gradients(_with_extras(gradient_like), arguments)
         )
-        self._overload = getattr(torch.ops.seqfuse, name).default
+        self.forward_op = getattr(torch.ops.seqfuse, name).default
+        self.backward_op = getattr(torch.ops.seqfuse, f"{name}_backward").default
 
     def __call__(self, operands: Tensors, extras: Extras, options: Options) -> tuple[Tensor, ...]:
         outputs: tuple[Tensor, ...]
         if options.save and not torch.compiler.is_compiling():
             outputs = _Function.apply(*operands, *extras, *options, self)
         else:  # the op carries the same backward, for the compiler and for export
-            outputs = self._overload(*operands, *extras, *options)
+            outputs = self.forward_op(*operands, *extras, *options)
         return outputs
 
     def _unflatten(self, arguments: Sequence[Any]) -> tuple[Tensors, Extras, Options]:
@@ -151,7 +153,7 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
         *inputs, ctx.op = arguments
-        outputs: tuple[Tensor, ...] = ctx.op._overload(*inputs)
+        outputs: tuple[Tensor, ...] = ctx.op.forward_op(*inputs)
         ctx.op._remember(ctx, inputs, outputs)
         return outputs
 

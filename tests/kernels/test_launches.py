@@ -107,5 +107,5 @@ def test_the_guards_notice_stray_and_conflicting_accesses():
         copy[(2,)](source, target, 1, 4)
     with pytest.raises(InterpreterError, match="outside"):
         copy[(2,)](source, target, 0, 5)
-    with pytest.raises(AssertionError, match="stored twice"):
+    with pytest.raises(AssertionError, match="two programs"):
         copy[(2,)](source, target, 0, 3)

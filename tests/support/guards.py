@@ -1,5 +1,7 @@
 """Makes Triton's interpreter as unforgiving as a GPU."""
 
+from collections import defaultdict
+
 import numpy as np
 import torch
 
@@ -24,7 +26,7 @@ class Accesses:
         spans.sort()
         self.firsts = np.array([first for first, _ in spans], dtype=np.uint64)
         self.lasts = np.maximum.accumulate(np.array([last for _, last in spans], dtype=np.uint64))
-        self.stores = []
+        self.stores = defaultdict(list)  # by program
 
     def check_bounds(self, addresses):
         span = np.searchsorted(self.firsts, addresses, side="right") - 1
@@ -32,12 +34,12 @@ class Accesses:
 
     def check_conflicts(self):
         if self.stores:
-            addresses = np.concatenate(self.stores)
-            assert len(np.unique(addresses)) == len(addresses), "an element is stored twice"
+            addresses = np.concatenate([np.unique(np.concatenate(s)) for s in self.stores.values()])
+            assert len(np.unique(addresses)) == len(addresses), "two programs store one element"
 
 
 def watch_interpreter():
-    """Fail a launch that reaches outside its tensors, or that stores an element twice."""
+    """Fail a launch that reaches outside its tensors, or in which two programs store one element."""
     from triton.runtime import interpreter
 
     builder, executor = interpreter.InterpreterBuilder, interpreter.GridExecutor
@@ -54,7 +56,7 @@ def watch_interpreter():
         return load(self, pointers, mask, *rest)
 
     def checked_store(self, pointers, value, mask, *rest):
-        current[-1].stores.append(active(pointers, mask))
+        current[-1].stores[tuple(self.grid_idx)].append(active(pointers, mask))
         return store(self, pointers, value, mask, *rest)
 
     def checked_call(self, *arguments, **options):

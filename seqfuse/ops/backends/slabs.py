@@ -26,7 +26,8 @@ class Rows:
         if self.table is None:
             taken = tensor[:, entries]
         else:
-            taken = tensor.index_select(1, self.table[entries])
+            # Along axis 0, since along any other the CPU kernel first copies all of a strided view.
+            taken = tensor.transpose(0, 1).index_select(0, self.table[entries]).transpose(0, 1)
         return taken.unflatten(1, (self.count, self.size))
 
     def put(self, tensor: Tensor, values: Tensor) -> None:

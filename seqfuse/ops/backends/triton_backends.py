@@ -1,7 +1,5 @@
 """The `triton` and `fused` backends. Importing this module imports Triton."""
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 
@@ -103,28 +101,28 @@ class FusedBackend(TritonBackend):
 
     def block(self, x: Tensor, weights: Weights, heads: int, spec: Spec, save: bool) -> BlockResult:
         x = dense_rows(x)
+        like = x.new_empty(1).expand(*x.shape[:2], heads, weights.out_weight.shape[1] // heads)
+        tile = short.fitting_tile("block_forward", like, like, spec)
+        if x.numel() == 0 or not (tile or spec.transforms):  # no epilogue, so the plain projection
+            return super().block(x, weights, heads, spec, save)
         result = new_block_result(x, weights, heads, qkv=save)
-        if x.numel() == 0:
-            return result
         first = weights.qkv_weight, weights.qkv_bias
-        if tile := short.fitting_tile("block_forward", result.out, result.out, spec):
+        if tile:
             saved = (*split_qkv(result.qkv), result.lse) if save else None
             second = weights.out_weight, weights.out_bias
             block.forward(x, first, second, result.y, saved, result.out, spec, tile)
             return result
 
-        q, k, v = split_qkv(result.qkv) if save else _like(result.out, range(3))
-        raw = None
-        if save and spec.transforms:
-            raw, (q, k) = (q, k), _like(result.out, range(2))
+        if save:
+            raw_q, raw_k, v = split_qkv(result.qkv)
+        else:
+            v = torch.empty_like(result.out)
+        raw = (raw_q, raw_k) if save else None
+        q, k = torch.empty_like(result.out), torch.empty_like(result.out)
         qkv.forward(x, *first, raw, (q, k, v), spec)
         self.attend((q, k, v), Attended(result.out, result.lse), spec.without_transforms())
         self.project_out(result, weights)
         return result
-
-
-def _like(tensor: Tensor, count: Iterable[int]) -> tuple[Tensor, ...]:
-    return tuple(torch.empty_like(tensor) for _ in count)
 
 
 def _dense(inputs: QKV) -> QKV:

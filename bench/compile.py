@@ -1,0 +1,104 @@
+"""Compile every launch of the workloads for a GPU architecture, and audit the machine code.
+
+No GPU is needed. On sm_90, in half precision, a kernel must have no spills, use the warpgroup
+matrix instructions if it multiplies matrices, pipeline the loads of its loop, and load no tile two
+bytes at a time. Elsewhere it must compile and fit the shared memory.
+"""
+
+import argparse
+import os
+import sys
+from collections import Counter
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from seqfuse.kernels.offline import MachineCode
+
+ARCHITECTURES = ("sm_80", "sm_86", "sm_90", "sm_100")
+MATRIX_INSTRUCTIONS = ("HGMMA", "UTCHMMA", "HMMA")
+WITHOUT_DOT = ("norm_rope_forward", "norm_rope_backward")
+WITHOUT_LOOP = (*WITHOUT_DOT, "short_forward", "short_backward")
+LOAD_BYTES = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--arch", choices=ARCHITECTURES, default="sm_90")
+    parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
+    parser.add_argument(
+        "--only", nargs="+", metavar="NAME", help="some of the workloads and options"
+    )
+
+
+def count(code: "MachineCode", *prefixes: str) -> int:
+    return sum(n for opcode, n in code.instructions.items() if opcode.startswith(prefixes))
+
+
+def tile_loads(code: "MachineCode") -> Counter[int]:
+    """Loads from global memory, by bytes per thread.
+
+    Vectors that every program reads (a layer's bias, a norm's weight, a padding mask) are marked
+    to be evicted last, and left out.
+    """
+    widths: Counter[int] = Counter()
+    for opcode, n in code.instructions.items():
+        name, *modifiers = opcode.split(".")
+        if name in ("LDG", "LDGSTS") and "EL" not in modifiers:
+            widths[next((LOAD_BYTES[m] for m in modifiers if m in LOAD_BYTES), 4)] += n
+    return widths
+
+
+def faults(code: "MachineCode") -> list[str]:
+    """The marks for sm_90 in half precision that `code` misses."""
+    matmuls = count(code, "HGMMA")
+    marks = {
+        "spills": code.spilled_bytes or count(code, "LDL", "STL"),
+        "no HGMMA": code.kernel not in WITHOUT_DOT and (not matmuls or count(code, "HMMA")),
+        # ptxas falls back to this when it cannot prove the accumulators untouched in between.
+        "waits after every HGMMA": 1 < matmuls <= count(code, "WARPGROUP.DEPBAR"),
+        "loads not pipelined": code.kernel not in WITHOUT_LOOP
+        and not count(code, "LDGSTS", "UTMALDG"),
+        "2-byte loads": tile_loads(code)[2],
+    }
+    return [fault for fault, missed in marks.items() if missed]
+
+
+def row(code: "MachineCode") -> str:
+    tile = code.tile
+    sizes = "x".join(str(size) for size in (tile.rows, tile.columns, tile.step) if size)
+    matrix = next((name for name in MATRIX_INSTRUCTIONS if count(code, name)), "-")
+    loads = " ".join(f"{n}x{width}B" for width, n in sorted(tile_loads(code).items(), reverse=True))
+    return (
+        f"  {code.kernel:19}{sizes:>11}{tile.warps:6}{tile.stages:7}{code.registers:6}"
+        f"{code.spilled_bytes:7}{code.shared_bytes / 1024:7.0f}  {matrix:8}{loads}"
+    )
+
+
+def main(args: argparse.Namespace) -> int:
+    os.environ.pop("TRITON_INTERPRET", None)
+    import torch
+    import triton
+
+    from bench import launches
+    from seqfuse.kernels.offline import Compiler, compiling
+
+    calls = launches.WORKLOADS | launches.OPTIONS
+    if unknown := set(args.only or ()) - set(calls):
+        print(f"--only takes {', '.join(calls)}; got {', '.join(unknown)}", file=sys.stderr)
+        return 2
+    print(f"Compiled, not run: {args.arch}, {args.dtype}, Triton {triton.__version__}")
+    print(f"  {'kernel':19}{'tile':>11} warps stages  regs  spill  smem/K matrix  loads")
+    compiler, seen, failed = Compiler(int(args.arch[3:])), set(), 0
+    audited = args.arch == "sm_90" and args.dtype != "float32"
+    for name in args.only or calls:
+        # A kernel that does not compile or fit raises here.
+        with compiling(compiler) as codes, launches.real_ops_on_meta():
+            calls[name](getattr(torch, args.dtype))
+        fresh = [code for code in dict.fromkeys(codes) if code not in seen]
+        print(name if fresh else f"{name}: the same kernels as above", flush=True)
+        for code in fresh:
+            missed = faults(code) if audited else []
+            print(row(code) + "".join(f"  FAIL: {fault}" for fault in missed), flush=True)
+            failed += bool(missed)
+        seen.update(fresh)
+    print(f"{len(seen)} kernels, {failed} below the marks")
+    return 1 if failed or not seen else 0

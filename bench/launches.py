@@ -1,0 +1,112 @@
+"""The calls whose launches are compiled: the workloads, and each option of the kernels."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+
+import seqfuse
+from bench.workloads import FULL_SIZE, Workload
+from seqfuse.kernels import linear
+from seqfuse.ops import attention_op, block_op
+
+Call = Callable[[torch.dtype], None]
+
+
+@contextlib.contextmanager
+def real_ops_on_meta() -> Iterator[None]:
+    """Skip the dispatcher, which would hand meta tensors to the ops' fakes."""
+    with contextlib.ExitStack() as stack:
+        for op in (attention_op.OP, block_op.OP):
+            stack.enter_context(mock.patch.object(op, "forward_op", op.run_forward))
+            stack.enter_context(mock.patch.object(op, "backward_op", op.run_backward))
+        yield
+
+
+def meta(*shape: int, dtype: torch.dtype, grad: bool = True) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=grad)
+
+
+def backward(*outputs: torch.Tensor) -> None:
+    torch.autograd.backward(outputs, [output.new_empty(output.shape) for output in outputs])
+
+
+def layer(workload: Workload, dtype: torch.dtype, dropout: float = 0.0, **options: Any) -> None:
+    """Training on both Triton backends, and inference on `fused`."""
+    module, x = workload.layer("meta", dtype), meta(*workload.shape, dtype=dtype)
+    module.dropout, module.causal = dropout, options.pop("causal", False)
+    options = {"rope": workload.tables("meta")} | options
+    for backend in ("fused", "triton"):
+        with seqfuse.use_backend(backend):
+            backward(module(x, **options))
+    with seqfuse.use_backend("fused"), torch.no_grad():
+        module(x, **options)
+
+
+def attention(
+    dtype: torch.dtype,
+    length: int = 4096,
+    head_dim: int = 72,
+    key_heads: int = 16,
+    bias: Callable[[torch.dtype], torch.Tensor] | None = None,
+    **options: Any,
+) -> None:
+    q, k = (meta(2, length, heads, head_dim, dtype=dtype) for heads in (16, key_heads))
+    with seqfuse.use_backend("triton"):
+        result = seqfuse.attention(q, k, k, bias=bias and bias(dtype), **options)
+    backward(*(result if isinstance(result, tuple) else [result]))
+
+
+def cross_attention(dtype: torch.dtype) -> None:
+    module = seqfuse.nn.CrossAttention(1152, 16, device="meta", dtype=dtype)
+    x, text = meta(2, 43200, 1152, dtype=dtype), meta(1, 420, 1152, dtype=dtype)
+    with seqfuse.use_backend("triton"):
+        backward(module(x, text, [300, 120]))
+
+
+def head_shard(dtype: torch.dtype) -> None:
+    """What one of 8 ranks launches under `heads`, in 2 chunks: one head, so rows of 216."""
+    rows, packed = meta(5400, 1152, dtype=dtype, grad=False), meta(43200, 1, 3, 1, 72, dtype=dtype)
+    weight, bias = meta(1728, 1152, dtype=dtype, grad=False), meta(1728, dtype=dtype, grad=False)
+    linear.linear(rows, weight, bias, rows.new_empty(8, 5400, 216))
+    linear.linear(rows, weight[:1152, :576].T, None, rows.new_empty(8, 5400, 72))
+    linear.linear(rows[:, 576:], weight[:1152, 576:], None, rows.new_empty(1, 5400, 1152), add=True)
+    q, k, v = packed.transpose(0, 1).unbind(2)
+    with seqfuse.use_backend("triton"):
+        backward(seqfuse.attention(q, k, v, return_lse=False))  # type: ignore[arg-type]
+
+
+def _mask(*shape: int) -> Callable[[torch.dtype], torch.Tensor]:
+    return lambda _: meta(*shape, dtype=torch.bool, grad=False)
+
+
+def _learned(*shape: int) -> Callable[[torch.dtype], torch.Tensor]:
+    return lambda dtype: meta(*shape, dtype=dtype)
+
+
+_TEMPORAL = FULL_SIZE["temporal-16"]
+_TOKENS = replace(_TEMPORAL, batch=512, grid=(64,), window=None, rope=None)
+
+WORKLOADS: dict[str, Call] = {name: partial(layer, w) for name, w in FULL_SIZE.items()}
+OPTIONS: dict[str, Call] = {
+    "windows-of-128": partial(layer, replace(_TEMPORAL, window=(2, 8, 8), rope=(24, 24, 24))),
+    "cross-attention": cross_attention,
+    "head-shard": head_shard,
+    "causal-gqa-lse": partial(attention, causal=True, key_heads=4, return_lse=True),
+    "boolean-bias": partial(attention, bias=_mask(2, 1, 4096, 4096)),
+    "learned-bias": partial(attention, bias=_learned(16, 4096, 4096)),
+    "padding-bias": partial(attention, bias=_mask(2, 1, 1, 4096), key_lengths=[4096, 100]),
+    "dropout": partial(attention, dropout_p=0.1),
+    "short-masked": partial(
+        layer,
+        _TOKENS,
+        dropout=0.1,
+        causal=True,
+        key_lengths=[50] * 512,
+        bias=_mask(512, 1, 1, 64)(torch.bool),
+    ),
+}
