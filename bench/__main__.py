@@ -1,0 +1,30 @@
+"""`python -m bench <command>`. Each command is the module of that name in this package."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+# A module has `add_arguments(parser)` and `main(args) -> int`. Only the one that is asked for is
+# imported, so it may set up the environment before torch and Triton read it.
+COMMANDS = {
+    "attention": "time and peak memory of a whole layer, beside its peers",
+    "plot": "draw the results of `attention`",
+    "scaling": "saved bytes, growth with tokens and windows, and Python overhead",
+}
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if argv and argv[0] == name:
+            module = importlib.import_module(f"bench.{name}")
+            module.add_arguments(command)
+    args = parser.parse_args(argv)
+    return module.main(args)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
