@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from seqfuse.layout.spec import Spec
+from seqfuse.ops.backends import flash_backend
 from seqfuse.ops.backends.base import Backend
 from seqfuse.ops.backends.torch_backend import TorchBackend
 
-NAMES = ("auto", "fused", "triton", "torch")
+NAMES = ("auto", "fused", "triton", "flash", "torch")
 LARGEST_TRITON_HEAD = 256
 OLDEST_TRITON_GPU = (8, 0)
 # From this many keys on, dense attention is bound by the matrix units, where cuDNN is ahead.
@@ -31,7 +32,8 @@ def use_backend(name: str) -> Iterator[None]:
 
     Args:
         name: `"fused"` (projections and attention in Triton), `"triton"` (attention in Triton),
-            `"torch"` or `"auto"`. A named backend runs or raises: it never falls back.
+            `"flash"` (attention in flash-attn), `"torch"` or `"auto"`. A named backend runs or
+            raises: it never falls back.
 
     Example:
         >>> with use_backend("torch"):
@@ -61,6 +63,8 @@ def obstacle(name: str, like: Tensor, head_dim: int, masked: str | None) -> Exce
     """
     if name in ("auto", "torch"):
         return None
+    if name == "flash" and (error := flash_backend.obstacle(like.dtype, masked)):
+        return error
     instead = "use the 'torch' or 'auto' backend"
     if like.dtype == torch.float64:
         return TypeError(f"the {name!r} backend does not take dtype float64: {instead}")
@@ -116,6 +120,8 @@ def _instance(name: str) -> Backend:
         return TorchBackend()
     from seqfuse.ops.backends import triton_backends
 
+    if name == "flash":
+        return triton_backends.AfterNormRope(flash_backend.FlashAttention())
     if name == "sdpa":  # not a name that users pass: PyTorch's attention after our norm and RoPE
         return triton_backends.AfterNormRope(TorchBackend())
     return triton_backends.FusedBackend() if name == "fused" else triton_backends.TritonBackend()
