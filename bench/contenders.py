@@ -1,0 +1,109 @@
+"""Everything that is timed, by name. Our backends have the names that `use_backend` takes."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+import seqfuse
+from bench import peers
+from bench.problem import Layer, Problem
+from seqfuse.ops.backends import selection
+
+
+class Unavailable(Exception):
+    """The message says why a contender cannot run here."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    layer: Layer
+    differs: str | None = None  # how, if it does not compute the workload's layer
+
+
+def on_backend(name: str, problem: Problem) -> Contender:
+    if name != "torch":
+        _refuse_the_interpreter(name, problem.device)
+    if error := selection.obstacle(name, problem.x, problem.workload.head_dim, None):
+        raise Unavailable(str(error))
+
+    def layer(x: Tensor) -> Tensor:
+        with seqfuse.use_backend(name):
+            return problem.layer(x, rope=problem.rope)
+
+    return Contender(layer)
+
+
+def _refuse_the_interpreter(name: str, device: torch.device) -> None:
+    if device.type == "cuda":
+        from seqfuse.kernels.language import INTERPRETED
+
+        if INTERPRETED:
+            raise Unavailable("TRITON_INTERPRET is set, and the interpreter is never timed")
+    elif name != "auto":
+        raise Unavailable("needs a GPU; Triton's interpreter is never timed")
+
+
+def _eager(problem: Problem) -> Contender:
+    return Contender(problem.plain(peers.sdpa_core(problem.windows)))
+
+
+def _compiled(core: Callable[[peers.Windows], peers.Core], problem: Problem) -> Contender:
+    layer = problem.plain(core(problem.windows))
+    return Contender(torch.compile(layer, fullgraph=True, dynamic=False))
+
+
+def _flash_attn(problem: Problem) -> Contender:
+    try:
+        core = peers.flash_core(problem.windows, problem.device)
+    except ImportError as error:
+        raise Unavailable(f"flash-attn does not import: {error}") from error
+    if problem.dtype == torch.float32:
+        raise Unavailable("flash-attn takes only float16 and bfloat16")
+    return Contender(problem.plain(core))
+
+
+def _lacks(problem: Problem) -> str | None:
+    parts = {"QK norm": problem.workload.qk_norm, "RoPE": problem.workload.rope}
+    return ", ".join(f"no {name}" for name, needed in parts.items() if needed) or None
+
+
+def _stock_multihead(problem: Problem) -> Contender:
+    layer = peers.multihead(torch.nn.MultiheadAttention, problem.layer, problem.windows)
+    return Contender(layer, _lacks(problem))
+
+
+def _our_multihead(problem: Problem) -> Contender:
+    if (kind := getattr(seqfuse.nn, "MultiheadAttention", None)) is None:
+        raise Unavailable("this seqfuse has no nn.MultiheadAttention")
+    if lacks := _lacks(problem):
+        raise Unavailable(f"it has {lacks}")
+    _refuse_the_interpreter("auto", problem.device)
+    inner = peers.multihead(kind, problem.layer, problem.windows)
+
+    def layer(x: Tensor) -> Tensor:
+        with seqfuse.use_backend("auto"):
+            return inner(x)
+
+    return Contender(layer)
+
+
+Builder = Callable[[Problem], Contender]
+OURS: dict[str, Builder] = {
+    **{name: functools.partial(on_backend, name) for name in selection.NAMES},
+    "seqfuse-mha": _our_multihead,
+}
+PEERS: dict[str, Builder] = {
+    "eager": _eager,
+    "compiled": functools.partial(_compiled, peers.sdpa_core),
+    "mha": _stock_multihead,
+    "flex": functools.partial(_compiled, peers.flex_core),
+    "flash-attn": _flash_attn,
+}
+CONTENDERS: dict[str, Builder] = {
+    **OURS,
+    **PEERS,
+    "floor": lambda problem: Contender(peers.floor(problem.layer), "the projections alone"),
+}
