@@ -21,6 +21,7 @@ class Unavailable(Exception):
 class Contender:
     layer: Layer
     differs: str | None = None  # how, if it does not compute the workload's layer
+    no_backward: str | None = None  # why, if it has none
 
 
 def on_backend(name: str, problem: Problem) -> Contender:
@@ -50,9 +51,15 @@ def _eager(problem: Problem) -> Contender:
     return Contender(problem.plain(peers.sdpa_core(problem.windows)))
 
 
-def _compiled(core: Callable[[peers.Windows], peers.Core], problem: Problem) -> Contender:
-    layer = problem.plain(core(problem.windows))
-    return Contender(torch.compile(layer, fullgraph=True, dynamic=False))
+def _compiled(problem: Problem) -> Contender:
+    return Contender(torch.compile(_eager(problem).layer, fullgraph=True, dynamic=False))
+
+
+def _flex(problem: Problem) -> Contender:
+    """The whole layer is compiled, as FlexAttention itself must be."""
+    layer = problem.plain(peers.flex_core(problem.windows))
+    reason = "FlexAttention has no backward on a CPU" if problem.device.type == "cpu" else None
+    return Contender(torch.compile(layer, fullgraph=True, dynamic=False), no_backward=reason)
 
 
 def _flash_attn(problem: Problem) -> Contender:
@@ -97,9 +104,9 @@ OURS: dict[str, Builder] = {
 }
 PEERS: dict[str, Builder] = {
     "eager": _eager,
-    "compiled": functools.partial(_compiled, peers.sdpa_core),
+    "compiled": _compiled,
     "mha": _stock_multihead,
-    "flex": functools.partial(_compiled, peers.flex_core),
+    "flex": _flex,
     "flash-attn": _flash_attn,
 }
 CONTENDERS: dict[str, Builder] = {

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
@@ -49,6 +50,7 @@ def peak_bytes(step: Step, device: torch.device) -> int:
         step()
         return torch.cuda.max_memory_allocated(device) - before
     # The CPU allocator keeps no statistics, but reports each allocation and release to a profiler.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs every start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         step()
     assert profile.kineto_results is not None

@@ -107,6 +107,8 @@ def flex_core(windows: Windows) -> Core:
         )
 
     def core(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if v.device.type == "cpu":  # Inductor's CPU kernel gives wrong numbers on this view of qkv
+            v = v.contiguous()
         out = flex_attention(
             q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), block_mask=mask
         )

@@ -53,6 +53,8 @@ def race(
 
 
 def _checked(problem: Problem, contender: Contender, which: str) -> Json:
+    if contender.no_backward and which != "forward":
+        raise Unavailable(contender.no_backward)
     results = problem.run(contender.layer, which)
     measure.wait_for(problem.device)
     if contender.differs:
