@@ -6,6 +6,7 @@ from seqfuse.comm.group import SequenceParallel
 from seqfuse.layout.rope import Rope
 from seqfuse.ops.api import attention, attention_block
 from seqfuse.ops.backends.selection import use_backend
+from seqfuse.tools.tuning import tune
 
 __version__ = "0.1.0"
 
@@ -17,5 +18,6 @@ __all__ = [
     "gather",
     "nn",
     "split",
+    "tune",
     "use_backend",
 ]

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from seqfuse.kernels import operands, short
-from seqfuse.kernels.language import device, hidden_zero, kernel, rounded
+from seqfuse.kernels.language import device, kernel, rounded
 from seqfuse.kernels.launch import launch
 from seqfuse.kernels.linear import project
 from seqfuse.kernels.operands import (
@@ -25,7 +25,7 @@ from seqfuse.kernels.operands import (
 from seqfuse.kernels.qkv import Projected, project_qkv
 from seqfuse.kernels.short import as_columns, attend_packed
 from seqfuse.kernels.tiles import Tile
-from seqfuse.kernels.tokens import Packed, address, packed_groups
+from seqfuse.kernels.tokens import Packed, address, packed_afresh
 from seqfuse.layout.spec import Spec
 
 
@@ -38,9 +38,8 @@ def own_tile(
     counter: tl.tensor,
     ROWS: tl.constexpr,
 ) -> Packed:
-    """Worked out anew for each head: its addresses and masks would spill if they were kept."""
-    zero = hidden_zero(counter)
-    tile = packed_groups(tables, tl.program_id(0) + zero, samples, groups, longest + zero, ROWS)
+    """Worked out anew for each stage: kept, its addresses, masks and columns would spill."""
+    tile = packed_afresh(tables, tl.program_id(0), samples, groups, longest, counter, ROWS)
     return Packed(tile.tokens, tile.size, tile.index, tile.entry, as_columns(tl.arange(0, ROWS)))
 
 

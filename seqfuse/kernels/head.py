@@ -77,6 +77,9 @@ def row_dots(a: Head, b: Head) -> tl.tensor:
     total = tl.sum(a[0] * b[0], 1)
     if len(a) == 2:
         total += tl.sum(a[1] * b[1], 1)
+        # The identity, but Triton's choice of layouts does not pass through it. Otherwise the wide
+        # part, and all that it is multiplied with, would be moved to the layout of the narrow one.
+        total = tl.gather(total, tl.arange(0, total.shape[0]), 0)
     return total
 
 

@@ -10,15 +10,13 @@ import torch
 from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
+from seqfuse.kernels import tuning_file
 from seqfuse.kernels.language import INTERPRETED
-from seqfuse.kernels.operands import power_of_two
-from seqfuse.kernels.tiles import Problem, Tile, default_tile
+from seqfuse.kernels.tiles import Problem, Tile, default_tile, length_bucket
 from seqfuse.layout.spec import Spec
 
 # Without a GPU, the kernels take the paths that they would take on an H100.
 H100_ARCH, H100_PROCESSORS = 90, 132
-# Longer groups all run best on the same tile.
-LONGEST_BUCKET = 4096
 
 
 class Launcher:
@@ -27,8 +25,8 @@ class Launcher:
     def arch(self, device: torch.device) -> int:
         return _cuda_device(device)[0] if device.type == "cuda" else H100_ARCH
 
-    def tile(self, problem: Problem) -> Tile:
-        return default_tile(problem)
+    def tile(self, problem: Problem, device: torch.device) -> Tile:
+        return tuning_file.tuned(device).tiles.get(problem) or default_tile(problem)
 
     def run(self, kernel: Any, tile: Tile, programs: int, arguments: tuple[Any, ...]) -> None:
         """Raises `OutOfResources` if the tile does not fit."""
@@ -72,15 +70,14 @@ def choose_tile(
 ) -> Tile:
     """The tile for activations `like`, whose longest group has `length` tokens."""
     head_dim = like.shape[3] if like.dim() == 4 else 0
-    bucket = min(power_of_two(length), LONGEST_BUCKET)
+    bucket = length_bucket(length)
     arch = _launcher.arch(like.device)
-    indirect = spec is not None and (
-        spec.groups.rows is not None or spec.key_groups.rows is not None
-    )
-    masked = spec is not None and (spec.bias is not None or spec.dropout is not None)
-    return _launcher.tile(
-        Problem(kernel, arch, like.itemsize, head_dim, bucket, indirect, masked, shared_keys)
-    )
+    options = (False, 0, False)
+    if spec is not None:
+        indirect = spec.groups.rows is not None or spec.key_groups.rows is not None
+        options = indirect, 0 if spec.bias is None else spec.bias.itemsize, spec.dropout is not None
+    problem = Problem(kernel, arch, like.itemsize, head_dim, bucket, *options, shared_keys)
+    return _launcher.tile(problem, like.device)
 
 
 def launch(kernel: Any, tile: Tile, programs: int, *arguments: Any) -> None:

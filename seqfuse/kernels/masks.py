@@ -30,7 +30,7 @@ def bias_address(
 
 @device
 def load_bias(bias: Bias, at: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """As float32 to add to the scores. One row for all queries is read often, so it stays cached."""
+    """As float32, to add to the scores. A row that all queries share is kept in the cache."""
     values = tl.load(at, inside, 0, eviction_policy="" if bias.PER_QUERY else "evict_last")
     if values.dtype == tl.uint8:  # -inf by its bits: a select makes ptxas serialise the dots
         values = ((values == 0).to(tl.int32) * -0x800000).to(tl.float32, bitcast=True)

@@ -11,27 +11,12 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from seqfuse.kernels.tiles import head_parts
 from seqfuse.layout import dropout
 from seqfuse.layout.groups import Groups
 from seqfuse.layout.spec import Spec
 
 constant: Any = functools.cache(tl.constexpr)
-
-
-def power_of_two(n: int) -> int:
-    """The smallest power of two that is at least `n`."""
-    return 1 << max(n - 1, 0).bit_length()
-
-
-def head_parts(head_dim: int) -> tuple[int, ...]:
-    """Widths of the one or two tiles that hold a head: 72 is 64 + 16, not 128.
-
-    A tile is a power of two, and at least the 16 columns that a dot needs.
-    """
-    whole = max(16, power_of_two(head_dim))
-    main = whole // 2
-    tail = max(16, power_of_two(head_dim - main))
-    return (main, tail) if main + tail < whole else (whole,)
 
 
 class HeadShape(NamedTuple):

@@ -16,7 +16,7 @@ from seqfuse.kernels.head import (
     store_head,
     zero_head,
 )
-from seqfuse.kernels.language import device, kernel, opaque, rounded
+from seqfuse.kernels.language import device, hidden_zero, kernel, opaque, rounded
 from seqfuse.kernels.launch import ceil_div, choose_tile, launch, precision
 from seqfuse.kernels.masks import (
     bias_address,
@@ -40,7 +40,7 @@ from seqfuse.kernels.operands import (
     strided,
 )
 from seqfuse.kernels.tiles import Tile
-from seqfuse.kernels.tokens import Packed, address, afresh, packed_groups
+from seqfuse.kernels.tokens import Packed, address, packed_afresh, packed_groups
 from seqfuse.layout.groups import Groups
 from seqfuse.layout.spec import Spec, SpecGrads
 
@@ -168,11 +168,16 @@ def short_backward(
     ROWS: tl.constexpr,
 ) -> None:
     """The whole softmax is at hand, so neither the output nor the log-sum-exp is read."""
-    head = tl.program_id(0) % heads
-    tile = packed_groups(tables, tl.program_id(0) // heads, samples, groups, longest, ROWS)
+    head, number = tl.program_id(0) % heads, tl.program_id(0) // heads
+    # Three stages, which share no address and are kept apart by branches: merged, they spill.
+    tokens = packed_groups(tables, number, samples, groups, longest, ROWS).tokens
+    q, k = load_head(Q, tokens, head, shape), load_head(K, tokens, head, shape)
+    if hidden_zero(head) == 0:
+        q = transformed(q, how.q_norm, how, tokens, head, shape)
+        k = transformed(k, how.k_norm, how, tokens, head, shape)
+
+    tile = packed_afresh(tables, number, samples, groups, longest, head, ROWS)
     tokens, zero = tile.tokens, zero_head(shape, ROWS)
-    q = transformed(load_head(Q, tokens, head, shape), how.q_norm, how, tokens, head, shape)
-    k = transformed(load_head(K, tokens, head, shape), how.k_norm, how, tokens, head, shape)
     p, inverse, _ = packed_softmax(q, k, tile, head, masks, scale, PRECISION)
     p *= inverse[:, None]
 
@@ -188,11 +193,12 @@ def short_backward(
 
     store_head(dQ, tokens, head, shape, scaled(accumulate(zero, ds, k, PRECISION), scale))
     store_head(dK, tokens, head, shape, scaled(accumulate(zero, tl.trans(ds), q, PRECISION), scale))
-    # Back through the cache: in the accumulators' layout, norm and RoPE would spill.
-    tl.debug_barrier()
-    tokens = afresh(tokens, head)
-    transform_gradient(dQ, Q, how.q_norm, q_partials, how, tokens, head, shape)
-    transform_gradient(dK, K, how.k_norm, k_partials, how, tokens, head, shape)
+
+    tl.debug_barrier()  # dQ and dK come back through the cache, in a layout that suits the tables
+    if hidden_zero(head) == 0:
+        rows = packed_afresh(tables, number, samples, groups, longest, head, ROWS).tokens
+        transform_gradient(dQ, Q, how.q_norm, q_partials, how, rows, head, shape)
+        transform_gradient(dK, K, how.k_norm, k_partials, how, rows, head, shape)
 
 
 def fitting_tile(name: str, q: Tensor, k: Tensor, spec: Spec) -> Tile | None:

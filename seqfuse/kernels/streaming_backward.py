@@ -96,7 +96,8 @@ def streaming_dq(
     """Also fills `stats`, in the order of the row table, so that later kernels read it densely.
 
     Beside a bias of -1e9, the log-sum-exp has lost the logarithm of the sum to rounding. So with a
-    bias the weights are summed again, and rescaled.
+    bias the weights are summed again, and rescaled. So is delta, free of the output's rounding,
+    which would add up in the gradient of a broadcast bias.
     """
     group, head, queries, start, tokens = own_queries(
         tl.program_id(0), q_tables, groups, heads, longest_q, ROWS
@@ -109,13 +110,14 @@ def streaming_dq(
 
     top = tl.load(address(lse, tokens, head), mask=tokens.valid, other=0.0)
     top = finite(in_score_units(top, bias))
-    delta = row_dots(widen(do), widen(load_head(out, tokens, head, shape)))
+    exact = tl.full((ROWS,), 0.0, tl.float32)
+    pull = exact
     if dlse is not None:
-        delta -= tl.load(address(dlse, tokens, head), mask=tokens.valid, other=0.0)
+        pull = tl.load(address(dlse, tokens, head), mask=tokens.valid, other=0.0)
+    delta = row_dots(widen(do), widen(load_head(out, tokens, head, shape))) - pull
     entry = queries.start + query
     at = stats_of(stats, sample, head, heads, length, bias, drop) + entry
     tl.store(at + length * TOP, top, mask=tokens.valid)
-    tl.store(at + length * DELTA, delta, mask=tokens.valid)
     if drop is not None:
         for word in tl.static_range(2):
             bits = row_word(drop, word, sample, head, entry).to(tl.float32, bitcast=True)
@@ -135,17 +137,18 @@ def streaming_dq(
             if MASKED:
                 scores = tl.where(visible(query, key, keys.length, CAUSAL), scores, float("-inf"))
             p, dp = exp_of(scores, bias), all_dots(do, v, PRECISION)
-            if bias is not None:
-                total += tl.sum(p, 1)
             if drop is not None:
                 dp = tl.where(
                     kept_by_row(drop, sample, head, entry, key[None, :]), dp * drop.scale, 0.0
                 )
+            if bias is not None:
+                total, exact = total + tl.sum(p, 1), exact + tl.sum(p * dp, 1)
             dq = accumulate(dq, p * (dp - delta[:, None]), k, PRECISION)
     if bias is not None:
         rescale = tl.where(total == 0, 0.0, 1.0 / total)
         tl.store(at + length * RESCALE, rescale, mask=tokens.valid)
-        dq = scaled(dq, rescale[:, None])
+        dq, delta = scaled(dq, rescale[:, None]), exact * rescale - pull
+    tl.store(at + length * DELTA, delta, mask=tokens.valid)
     store_head(dQ, tokens, head, shape, scaled(dq, scale))
 
 

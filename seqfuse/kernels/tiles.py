@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from seqfuse.kernels.operands import head_parts
-
 # Shared memory that one program may use, by compute capability.
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 87: 163 << 10, 89: 99 << 10, 90: 227 << 10}
 SHARED_BYTES |= {100: 227 << 10, 103: 227 << 10}
 SMALLEST_SHARED_BYTES = 99 << 10
+LONGEST_BUCKET = 4096  # longer groups all run best on the same tile
 
 
 @dataclass(frozen=True)
@@ -43,8 +42,29 @@ class Problem:
     head_dim: int  # 0 for the plain projection
     length: int  # the longest group, as a power of two
     indirect: bool  # whether the loop loads through a row table
-    masked: bool  # whether there is a bias or dropout
+    bias_itemsize: int  # 0 without a bias
+    dropout: bool
     shared_keys: bool  # whether query heads share a key head
+
+
+def power_of_two(n: int) -> int:
+    """The smallest power of two that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def head_parts(head_dim: int) -> tuple[int, ...]:
+    """Widths of the one or two tiles that hold a head: 72 is 64 + 16, not 128.
+
+    A tile is a power of two, and at least the 16 columns that a dot needs.
+    """
+    whole = max(16, power_of_two(head_dim))
+    main = whole // 2
+    tail = max(16, power_of_two(head_dim - main))
+    return (main, tail) if main + tail < whole else (whole,)
+
+
+def length_bucket(length: int) -> int:
+    return min(power_of_two(length), LONGEST_BUCKET)
 
 
 def shared_bytes(arch: int) -> int:
@@ -54,6 +74,30 @@ def shared_bytes(arch: int) -> int:
 def default_tile(problem: Problem) -> Tile:
     """The tile that ships with the package."""
     return _RULES[problem.kernel](problem)
+
+
+def candidates(problem: Problem) -> list[Tile]:
+    """The tiles that tuning tries: the default, then its neighbours."""
+    tile = default_tile(problem)
+    packed = problem.kernel in ("short_forward", "short_backward", "block_forward")
+    least = max(
+        problem.length if packed else 0,
+        16 if problem.itemsize == 4 or "norm" in problem.kernel else 64,
+    )
+    options = [tile, replace(tile, warps=4 if tile.warps == 8 else 8)]
+    options += [
+        replace(tile, rows=rows, warps=warps)
+        for rows, warps in ((tile.rows // 2, 4), (tile.rows * 2, 8))
+        if least <= rows <= 128 or (least <= rows <= 256 and problem.kernel == "linear_forward")
+    ]
+    if tile.columns:
+        options.append(
+            replace(tile, columns=tile.columns // 2 if tile.columns > 128 else tile.columns * 2)
+        )
+    if tile.step:
+        options += [replace(tile, stages=tile.stages + more) for more in (-1, 1)]
+        options += [replace(tile, step=tile.step // 2), replace(tile, step=tile.step * 2, warps=8)]
+    return list(dict.fromkeys(options))
 
 
 def _width(problem: Problem) -> int:
@@ -120,11 +164,17 @@ def _streaming(problem: Problem, step: int, warps: int = 8) -> Tile:
 
 def _streaming_forward(problem: Problem) -> Tile:
     """With 4 warps two programs share a processor, so one's softmax overlaps the other's dots."""
-    return _streaming(problem, 64, warps=4 if _width(problem) <= 80 and not problem.masked else 8)
+    return _streaming(
+        problem,
+        64,
+        warps=4 if _width(problem) <= 80 and not (problem.bias_itemsize or problem.dropout) else 8,
+    )
 
 
 def _streaming_dkdv(problem: Problem) -> Tile:
-    return _streaming(problem, 64 if _width(problem) <= 80 and not problem.shared_keys else 32)
+    # With an additive bias and a step of 64, ptxas waits after every matrix instruction.
+    roomy = _width(problem) <= 80 and not problem.shared_keys and problem.bias_itemsize < 2
+    return _streaming(problem, 64 if roomy else 32)
 
 
 def _bias_gradient(problem: Problem) -> Tile:
@@ -145,3 +195,4 @@ _RULES: dict[str, Callable[[Problem], Tile]] = {
     "streaming_dq": lambda problem: _streaming(problem, 64),
     "streaming_dkdv": _streaming_dkdv,
 }
+KERNELS = tuple(_RULES)

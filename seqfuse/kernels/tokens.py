@@ -110,3 +110,18 @@ def packed_groups(
 def afresh(tokens: Tokens, counter: tl.tensor) -> Tokens:
     """The same tokens, but their addresses are worked out again instead of held in registers."""
     return Tokens(tokens.sample, tokens.row + hidden_zero(counter), tokens.valid)
+
+
+@device
+def packed_afresh(
+    tables: GroupTables,
+    tile: tl.tensor,
+    samples: tl.tensor,
+    groups: tl.tensor,
+    longest: tl.tensor,
+    counter: tl.tensor,
+    ROWS: tl.constexpr,
+) -> Packed:
+    """`packed_groups`, worked out again instead of held in registers."""
+    zero = hidden_zero(counter)
+    return packed_groups(tables, tile + zero, samples, groups, longest + zero, ROWS)

@@ -12,7 +12,8 @@ from seqfuse.ops.strategies.base import Kept, extras_gradients
 
 
 def _shapes(q: Tensor, key_shape: Tensors) -> Shapes:
-    return Shapes(q.shape[0], tuple(q.shape[1:-2]), tuple(key_shape[1:-2]), *key_shape[-2:])
+    grids = tuple(q.shape[1:-2]), tuple(key_shape[1:-2])
+    return Shapes(q.shape[0], *grids, key_shape[-2], key_shape[-1], projections=False)
 
 
 def _forward(operands: Tensors, extras: Extras, options: Options) -> Outputs:

@@ -13,7 +13,7 @@ from seqfuse.ops.strategies.base import Kept, extras_gradients
 
 def _shapes(x: Tensor, weights: Weights, options: Options) -> Shapes:
     grid, head_dim = tuple(x.shape[1:-1]), weights.out_weight.shape[1] // options.heads
-    return Shapes(x.shape[0], grid, grid, options.heads, head_dim)
+    return Shapes(x.shape[0], grid, grid, options.heads, head_dim, projections=True)
 
 
 def _forward(operands: Tensors, extras: Extras, options: Options) -> Outputs:

@@ -1,7 +1,8 @@
 """Inside an op: agree with the other ranks, and turn the arguments into a `Call`."""
 
+import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from seqfuse.comm.agreement import exchange_sizes, report_failure
 from seqfuse.comm.collectives import shape_around
+from seqfuse.kernels.tiles import length_bucket
+from seqfuse.kernels.tuning_file import Layer
 from seqfuse.layout.groups import token_groups
 from seqfuse.layout.shards import Grid
 from seqfuse.layout.spec import Dropout, KeyRanges, Rotary, Spec
@@ -35,6 +38,7 @@ class Shapes:
     key_grid: tuple[int, ...]
     key_heads: int
     head_dim: int
+    projections: bool
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,22 @@ class Call:
     grid: Grid
     key_grid: Grid
     spec: Spec
+    layer: Layer
     backend: Backend
+
+
+Observer = Callable[[Tensor, Call, Extras], None]
+_observers: list[Observer] = []
+
+
+@contextlib.contextmanager
+def observed(observer: Observer) -> Iterator[None]:
+    """Show `observer` each call within the block, in compiled code too."""
+    _observers.append(observer)
+    try:
+        yield
+    finally:
+        _observers.remove(observer)
 
 
 def agree(
@@ -57,6 +76,8 @@ def agree(
     like = next(iter(operands.values()))
     assert like is not None
     masked = "bias" if extras.bias is not None else "dropout_p" if options.dropout_p else None
+    if options.group is not None and options.return_lse and options.save:  # it always travels
+        masked = masked or "a gradient for the log-sum-exp"
     error = selection.obstacle(options.backend, like, shapes.head_dim, masked)
     exchanging = options.group is not None and options.shard_sizes is None
     if error is not None:
@@ -122,8 +143,22 @@ def prepare(
         key_ranges=key_ranges,
         dropout=None if extras.seed is None else Dropout(options.dropout_p, extras.seed),
     )
-    backend = selection.resolve(options.backend, like, shapes.head_dim, spec)
-    return Call(options, shapes, like.itemsize, grid, key_grid, spec, backend)
+    masks = (extras.bias, extras.seed, extras.key_lengths)
+    layer = Layer(
+        projections=shapes.projections and options.group is None,
+        dtype=str(like.dtype).removeprefix("torch."),
+        head_dim=shapes.head_dim,
+        length=length_bucket(spec.key_groups.longest),
+        indirect=groups.rows is not None,
+        transforms=spec.transforms,
+        masks=options.return_lse or any(mask is not None for mask in masks),
+        training=options.save,
+    )
+    backend = selection.resolve(options.backend, like, layer)
+    call = Call(options, shapes, like.itemsize, grid, key_grid, spec, layer, backend)
+    for observer in _observers:
+        observer(like, call, extras)
+    return call
 
 
 def sizes_as_tensor(sizes: Sizes | None, like: Tensor) -> Tensor:

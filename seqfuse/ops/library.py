@@ -102,7 +102,10 @@ class AttentionOp:
 
     def __call__(self, operands: Tensors, extras: Extras, options: Options) -> tuple[Tensor, ...]:
         outputs: tuple[Tensor, ...]
-        if options.save and not torch.compiler.is_compiling():
+        eager = not torch.compiler.is_compiling()
+        if eager and any(_has_tangent(t) for t in (*operands, *extras[:LEARNED_EXTRAS])):
+            raise NotImplementedError("seqfuse's attention has no forward-mode derivative (jvp)")
+        if options.save and eager:
             outputs = _Function.apply(*operands, *extras, *options, self)
         else:  # the op carries the same backward, for the compiler and for export
             outputs = self.forward_op(*operands, *extras, *options)
@@ -169,6 +172,11 @@ def _with_extras(gradient_like: Backward) -> Backward:
         return *gradient_like(saved), *(t if t is None else t.new_empty(t.shape) for t in learned)
 
     return fake
+
+
+def _has_tangent(tensor: Tensor | None) -> bool:
+    """An op without a forward-mode rule would silently give a derivative of zero."""
+    return tensor is not None and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _tensors(count: int) -> str:

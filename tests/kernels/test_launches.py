@@ -10,7 +10,7 @@ from triton.runtime.errors import InterpreterError, OutOfResources
 
 import seqfuse
 from seqfuse.kernels import launch
-from seqfuse.kernels.operands import head_parts
+from seqfuse.kernels.tiles import head_parts
 from tests.support import DEVICE, ON_GPU, reference
 from tests.support.cases import DTYPES, Case, check_attention, check_block
 from tests.support.compare import assert_accurate

@@ -7,7 +7,7 @@ import torch
 from seqfuse.layout.cache import ENTRY_BYTES, Cache
 from seqfuse.layout.groups import token_groups
 from seqfuse.layout.shards import Grid, chunk_sizes
-from tests.support.reference import allowed_pairs
+from seqfuse.tools.reference import allowed_pairs
 
 CPU = torch.device("cpu")
 

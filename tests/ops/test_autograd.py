@@ -67,6 +67,12 @@ def test_a_second_derivative_is_refused():
         grad.sum().backward()
 
 
+def test_a_forward_mode_derivative_is_refused():
+    q = CASE.qkv()["q"]
+    with pytest.raises(NotImplementedError, match="jvp"):
+        torch.func.jvp(lambda x: seqfuse.attention(x, x, x), (q,), (q,))
+
+
 def test_backward_runs_on_the_backend_of_its_forward(launches):
     tensors = CASE.block()
     tensors["x"].requires_grad_()

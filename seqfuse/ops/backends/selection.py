@@ -9,7 +9,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from seqfuse.layout.spec import Spec
+from seqfuse.kernels import tuning_file
+from seqfuse.kernels.tuning_file import Layer
 from seqfuse.ops.backends import flash_backend
 from seqfuse.ops.backends.base import Backend
 from seqfuse.ops.backends.torch_backend import TorchBackend
@@ -17,7 +18,8 @@ from seqfuse.ops.backends.torch_backend import TorchBackend
 NAMES = ("auto", "fused", "triton", "flash", "torch")
 LARGEST_TRITON_HEAD = 256
 OLDEST_TRITON_GPU = (8, 0)
-# From this many keys on, dense attention is bound by the matrix units, where cuDNN is ahead.
+SHORT_GROUP = 128
+# Beyond this many keys, dense attention is bound by the matrix units, where cuDNN is ahead.
 LONG_GROUP = 2048
 
 # A plain global, because Dynamo guards on one and cannot trace a ContextVar.
@@ -59,7 +61,7 @@ def requested() -> str:
 def obstacle(name: str, like: Tensor, head_dim: int, masked: str | None) -> Exception | None:
     """Why backend `name` cannot run on tensors like `like`, as the error to raise.
 
-    `masked` names a bias or dropout argument, if the call has one.
+    `masked` names what the call needs beyond plain attention, such as a bias.
     """
     if name in ("auto", "torch"):
         return None
@@ -94,20 +96,33 @@ def _triton_obstacle(device: torch.device) -> str | None:
     return None
 
 
-def resolve(name: str, like: Tensor, head_dim: int, spec: Spec) -> Backend:
+def resolve(name: str, like: Tensor, layer: Layer) -> Backend:
     """The backend for one call. It depends on nothing that differs in backward."""
     if name == "auto":
-        name = _automatic(like, head_dim, spec)
+        name = tuning_file.tuned(like.device).backends.get(layer, "")
+        if not name or name not in usable(like, layer):
+            name = shipped(like, layer)
     return _instance(name)
 
 
-def _automatic(like: Tensor, head_dim: int, spec: Spec) -> str:
-    if not like.is_cuda or obstacle("triton", like, head_dim, None):
+def usable(like: Tensor, layer: Layer) -> list[str]:
+    """The backends that `auto` may choose from."""
+    if obstacle("triton", like, layer.head_dim, None):
+        return ["torch"]
+    names = ["fused"] * layer.projections + ["triton"] + ["sdpa"] * layer.transforms + ["torch"]
+    return (
+        names if layer.masks or obstacle("flash", like, layer.head_dim, None) else [*names, "flash"]
+    )
+
+
+def shipped(like: Tensor, layer: Layer) -> str:
+    """What `auto` means until it is tuned. No GPU has timed these rules yet."""
+    if not like.is_cuda or obstacle("triton", like, layer.head_dim, None):
         return "torch"
-    masks = (spec.groups.rows, spec.key_ranges, spec.bias, spec.dropout)
-    dense = all(mask is None for mask in masks) and head_dim % 8 == 0
+    long_and_dense = layer.length > LONG_GROUP and not layer.indirect
     # In float32 our dots do not use the matrix units, and PyTorch's do.
-    if dense and (spec.key_groups.longest >= LONG_GROUP or like.dtype == torch.float32):
+    needs_matrix_units = like.dtype == torch.float32 and layer.length > SHORT_GROUP
+    if (long_and_dense or needs_matrix_units) and not layer.masks and layer.head_dim % 8 == 0:
         return "sdpa"
     return "triton"
 

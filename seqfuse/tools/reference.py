@@ -1,19 +1,26 @@
-"""Attention as the formula, with an explicit mask. It shares no code with the package.
+"""Attention as the formula, with an explicit mask. It shares no code with the ops.
 
 In float64 it is the truth; in any other dtype it is "plain PyTorch".
 """
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.functional import linear
+
+from seqfuse.layout.rope import Rope
 
 
-def wide(x):
+def wide(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
-def allowed_pairs(grid, window, shift):
+def allowed_pairs(
+    grid: Sequence[int], window: Sequence[int], shift: Sequence[int] | None
+) -> Tensor:
     """`[L, L]`: whether two tokens share a window."""
     axes = torch.meshgrid(*[torch.arange(n) for n in grid], indexing="ij")
     same = torch.ones(math.prod(grid), math.prod(grid), dtype=torch.bool)
@@ -24,13 +31,13 @@ def allowed_pairs(grid, window, shift):
     return same
 
 
-def rms_norm(x, weight, eps):
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     if weight is None:
         return x
     return (wide(x) * (wide(x).square().mean(-1, keepdim=True) + eps).rsqrt()).to(x.dtype) * weight
 
 
-def rotate(x, rope):
+def rotate(x: Tensor, rope: Rope | None) -> Tensor:
     if rope is None:
         return x
     width = rope.cos.shape[-1]
@@ -44,9 +51,20 @@ def rotate(x, rope):
 
 
 def attention(
-    q, k, v, *, window=None, shift=None, causal=False, scale=None, bias=None, key_lengths=None,
-    rope=None, return_lse=False, dropped=None,
-):  # fmt: skip
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    window: Sequence[int] | None = None,
+    shift: Sequence[int] | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    bias: Tensor | None = None,
+    key_lengths: Tensor | Sequence[int] | None = None,
+    rope: Rope | None = None,
+    return_lse: bool = False,
+    dropped: Tensor | None = None,
+) -> Any:
     """`dropped` is `[B, heads, Lq, Lk]`, and multiplies the weights."""
     shape, sharing = q.shape, q.shape[-2] // k.shape[-2]
     q, k, v = (t.flatten(1, -3).transpose(1, 2) for t in (rotate(q, rope), rotate(k, rope), v))
@@ -74,9 +92,18 @@ def attention(
 
 
 def attention_block(
-    x, qkv_weight, qkv_bias, out_weight, out_bias, num_heads, *,
-    q_norm_weight=None, k_norm_weight=None, norm_eps=1e-6, **options,
-):  # fmt: skip
-    q, k, v = F.linear(x, qkv_weight, qkv_bias).unflatten(-1, (3, num_heads, -1)).unbind(-3)
+    x: Tensor,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor | None,
+    out_weight: Tensor,
+    out_bias: Tensor | None,
+    num_heads: int,
+    *,
+    q_norm_weight: Tensor | None = None,
+    k_norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    **options: Any,
+) -> Tensor:
+    q, k, v = linear(x, qkv_weight, qkv_bias).unflatten(-1, (3, num_heads, -1)).unbind(-3)
     q, k = rms_norm(q, q_norm_weight, norm_eps), rms_norm(k, k_norm_weight, norm_eps)
-    return F.linear(attention(q, k, v, **options).flatten(-2), out_weight, out_bias)
+    return linear(attention(q, k, v, **options).flatten(-2), out_weight, out_bias)

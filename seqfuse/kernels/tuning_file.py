@@ -1,0 +1,182 @@
+"""The tuning file: for each kind of GPU, the tiles and backends that were fastest on it."""
+
+import functools
+import json
+import os
+import tempfile
+import typing
+import warnings
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from filelock import FileLock
+
+from seqfuse.kernels.tiles import Problem, Tile, default_tile, power_of_two
+
+FORMAT, VERSION = "seqfuse-tuning", 1
+# "sdpa" is PyTorch's attention between our norm and RoPE kernels.
+BACKENDS = ("fused", "triton", "sdpa", "flash", "torch")
+LARGEST_TILE = Tile(rows=256, warps=16, step=256, stages=16, columns=256)
+LOCK_SECONDS = 60
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Layer:
+    """All that the choice of a backend may depend on. The number of tokens is not part of it."""
+
+    projections: bool  # whether they are part of the call, and nothing is exchanged in between
+    dtype: str
+    head_dim: int
+    length: int  # the longest group of keys, as a power of two
+    indirect: bool
+    transforms: bool  # norm or RoPE
+    masks: bool  # a bias, dropout, key lengths, or the log-sum-exp as a result
+    training: bool
+
+
+@dataclass
+class Tuned:
+    tiles: dict[Problem, Tile] = field(default_factory=dict)
+    backends: dict[Layer, str] = field(default_factory=dict)
+
+
+def location() -> Path | None:
+    """`SEQFUSE_TUNING_FILE`, or a file in the user's cache. An empty variable means none."""
+    chosen = os.environ.get("SEQFUSE_TUNING_FILE")
+    if chosen is not None:
+        return Path(chosen).expanduser() if chosen else None
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(cache, "seqfuse", "tuning.json")
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+@functools.cache
+def tuned(device: torch.device) -> Tuned:
+    """What the file says for `device`. It is read once in a process, and again after `save`."""
+    path, name = location(), device_name(device)
+    devices = {} if path is None else _read_or_warn(path)
+    if devices and name not in devices and device.type == "cuda":
+        _warn(f"{path} was tuned on {', '.join(devices)}, not on {name}")
+    return devices.get(name, Tuned())
+
+
+def reload() -> None:
+    tuned.cache_clear()
+    _read_or_warn.cache_clear()
+
+
+def save(path: Path, device: torch.device, winners: Tuned) -> None:
+    """Add `winners` to the file. Several processes may do so at once; readers see old or new.
+
+    A file that cannot be read is kept beside the new one, under a name that ends in `.unread`.
+    """
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{path}.lock", timeout=LOCK_SECONDS):
+        try:
+            devices = read(path)
+        except ValueError:
+            devices = {}
+            with tempfile.NamedTemporaryFile(
+                dir=path.parent, prefix=f"{path.name}.", suffix=".unread", delete=False
+            ) as kept:
+                kept.write(path.read_bytes())
+        own = devices.setdefault(device_name(device), Tuned())
+        own.tiles |= winners.tiles
+        own.backends |= winners.backends
+        draft = path.with_name(f"{path.name}.draft")  # the lock makes this name ours
+        with draft.open("w", encoding="utf-8") as file:
+            json.dump(_document(devices), file, indent=1)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    reload()
+
+
+def read(path: Path) -> dict[str, Tuned]:
+    """The file's tables by device name; none if it is absent. A bad one raises `ValueError`."""
+    try:
+        document = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except RecursionError as error:
+        raise ValueError("it is nested too deeply") from error
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError("it is not a seqfuse tuning file")
+    if document.get("version") != VERSION:
+        raise ValueError(
+            f"it has version {document.get('version')}, and this seqfuse reads {VERSION}"
+        )
+    try:
+        return {name: _tables(tables) for name, tables in document["devices"].items()}
+    except (AttributeError, KeyError, TypeError) as error:
+        raise ValueError(f"an entry is malformed: {error!r}") from error
+
+
+@functools.cache
+def _read_or_warn(path: Path) -> dict[str, Tuned]:
+    try:
+        return read(path)
+    except (OSError, ValueError) as error:
+        _warn(f"{path} cannot be used ({error})")
+        return {}
+
+
+def _warn(reason: str) -> None:
+    message = f"The tuning file {reason}. seqfuse uses its defaults; `seqfuse tune` tunes anew."
+    warnings.warn(message, stacklevel=2)
+
+
+def _document(devices: dict[str, Tuned]) -> dict[str, Any]:
+    tables = {
+        name: {
+            "tiles": [{"for": asdict(p), "use": asdict(t)} for p, t in own.tiles.items()],
+            "backends": [{"for": asdict(layer), "use": b} for layer, b in own.backends.items()],
+        }
+        for name, own in devices.items()
+    }
+    return {"format": FORMAT, "version": VERSION, "devices": tables}
+
+
+def _tables(tables: dict[str, Any]) -> Tuned:
+    tiles = {_record(Problem, e["for"]): _record(Tile, e["use"]) for e in tables["tiles"]}
+    backends = {_record(Layer, entry["for"]): entry["use"] for entry in tables["backends"]}
+    for problem, tile in tiles.items():
+        if not _usable(tile, problem):
+            raise ValueError(f"{problem.kernel} cannot run on {tile}")
+    for backend in backends.values():
+        if backend not in BACKENDS:
+            raise ValueError(f"{backend!r} is not a backend")
+    return Tuned(tiles, backends)
+
+
+def _record(kind: type[T], fields: dict[str, Any]) -> T:
+    types = typing.get_type_hints(kind)
+    for name, value in fields.items():
+        if type(value) is not types[name]:
+            raise ValueError(f"{name} must be of type {types[name].__name__}, got {value!r}")
+    return kind(**fields)
+
+
+def _usable(tile: Tile, problem: Problem) -> bool:
+    """It has the sizes that the kernel has, each a power of two that a dot takes."""
+    if not (0 <= problem.head_dim <= 256 and problem.itemsize in (2, 4)):
+        return False
+    default = default_tile(problem)
+    for name, size in asdict(tile).items():
+        least = 1 if name in ("warps", "stages") else 16
+        if getattr(default, name) == 0:
+            fits = size == 0
+        else:
+            fits = least <= size <= getattr(LARGEST_TILE, name)
+            fits = fits and (name == "stages" or size == power_of_two(size))
+        if not fits:
+            return False
+    return True

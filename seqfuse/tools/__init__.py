@@ -1,0 +1,1 @@
+"""What `python -m seqfuse` runs: the self-check and tuning."""

@@ -1,0 +1,192 @@
+"""Tunes the attention calls that a model makes, on stand-ins with random values."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from seqfuse.comm.group import rank_and_size
+from seqfuse.kernels import tuning_file
+from seqfuse.kernels.tuning_file import Layer, Tuned
+from seqfuse.layout.spec import part
+from seqfuse.ops import attention_op, block_op, call
+from seqfuse.ops.backends import selection
+from seqfuse.ops.options import Extras, Options
+from seqfuse.tools.accuracy import Results, evaluate, worst_error
+
+if TYPE_CHECKING:
+    from seqfuse.kernels.autotune import Timer
+
+# A candidate replaces the default only if it is faster by more than timings scatter.
+MARGIN = 0.98
+
+
+@dataclass
+class Replica:
+    """One call's work on this device. Of a sharded call, that is its heads of all tokens."""
+
+    layer: Layer
+    like: Tensor  # empty, with the dtype and device
+    shapes: dict[str, tuple[int, ...]]
+    extras: Extras
+    options: Options
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, like: Tensor, seen: call.Call, extras: Extras) -> "Replica":
+        shapes, options, heads = seen.shapes, seen.options, seen.options.heads
+        queries, keys = (shapes.samples, *seen.grid.shape), (shapes.samples, *seen.key_grid.shape)
+        if seen.layer.projections:
+            width, inner = like.shape[-1], heads * shapes.head_dim
+            sizes = {
+                "x": (*queries, width),
+                "qkv_weight": (3 * inner, width),
+                "qkv_bias": (3 * inner,),
+            }
+            sizes |= {"out_weight": (width, inner), "out_bias": (width,)}
+        else:
+            ranks = 1 if options.group is None else rank_and_size(options.group)[1]
+            key_heads = math.ceil(shapes.key_heads / ranks)
+            heads = heads // shapes.key_heads * key_heads
+            keys = (1 if options.packed else shapes.samples, *keys[1:], key_heads, shapes.head_dim)
+            sizes = {"q": (*queries, heads, shapes.head_dim), "k": keys, "v": keys}
+        extras = Extras(*(None if t is None else t.detach() for t in extras))
+        if extras.cos is not None and extras.sin is not None and extras.cos.dim() > 1:
+            cos, sin = (part(t, t.dim() - 2, slice(heads)) for t in (extras.cos, extras.sin))
+            extras = extras._replace(cos=cos, sin=sin)
+        if extras.bias is not None:
+            extras = extras._replace(bias=part(extras.bias, 1, slice(heads)))
+        options = options._replace(heads=heads, group=None, shard_sizes=None)
+        return cls(seen.layer, like.detach().new_empty(0), sizes, extras, options)
+
+    def fill(self) -> None:
+        generator = torch.Generator(self.like.device).manual_seed(0)
+        for name, shape in self.shapes.items():
+            values = torch.randn(shape, generator=generator, device=self.like.device)
+            size = shape[-1] ** -0.5 if name.endswith("weight") else 1
+            self.tensors[name] = (values * size).to(self.like.dtype)
+        norms = {"q_norm": self.extras.q_norm, "k_norm": self.extras.k_norm}
+        self.tensors |= {name: weight for name, weight in norms.items() if weight is not None}
+
+    def forward(self, backend: str, **tensors: Tensor) -> Any:
+        norms = {name: tensors.pop(name) for name in ("q_norm", "k_norm") if name in tensors}
+        op = block_op.OP if self.layer.projections else attention_op.OP
+        options = self.options._replace(backend=backend)
+        outputs = op(tuple(tensors.values()), self.extras._replace(**norms), options)
+        return outputs[:2] if options.return_lse else outputs[:1]
+
+    def results(self, backend: str, dtype: torch.dtype | None = None) -> Results:
+        if self.layer.training:
+            return evaluate(lambda **given: self.forward(backend, **given), self.tensors, dtype)
+        given = {name: t.to(dtype or t.dtype) for name, t in self.tensors.items()}
+        return {f"output {i}": output for i, output in enumerate(self.forward(backend, **given))}
+
+    def step(self, backend: str) -> Callable[[], None]:
+        """What is timed: forward, and backward if the call was made in training."""
+        leaves = {
+            n: t.detach().requires_grad_(self.layer.training) for n, t in self.tensors.items()
+        }
+
+        def run() -> None:
+            outputs = self.forward(backend, **leaves)
+            if self.layer.training:
+                torch.autograd.grad(outputs, list(leaves.values()), [t.detach() for t in outputs])
+
+        return run
+
+
+def tune(
+    step: Callable[[], object],
+    *,
+    report: Callable[[str], object] = print,
+    timer: "Timer | None" = None,
+) -> Tuned:
+    """Time tiles and backends for the attention that `step` runs, and save the winners.
+
+    `step` is called once, and should run the model as it will be run: with gradients enabled, if
+    backward is to be tuned too. Tuning itself uses random stand-ins and communicates nothing, so
+    it changes no parameter, gradient or random state. A candidate whose numbers are wrong is
+    discarded. Later calls, in this process and in others, use the winners.
+
+    Args:
+        report: gets a line for each result.
+        timer: gives the milliseconds that a function takes; CUDA events by default.
+    """
+    path = tuning_file.location()
+    if path is None:
+        raise ValueError("SEQFUSE_TUNING_FILE is empty, so there is nowhere to save: unset it")
+    replicas: dict[Layer, Replica] = {}
+
+    def observe(like: Tensor, seen: call.Call, extras: Extras) -> None:
+        if seen.layer not in replicas and seen.shapes.samples * seen.grid.tokens:
+            replicas[seen.layer] = Replica.of(like, seen, extras)
+
+    with call.observed(observe):
+        step()
+    if not replicas:
+        raise ValueError("step made no call of seqfuse's attention, so there is nothing to tune")
+    if timer is None and not all(replica.like.is_cuda for replica in replicas.values()):
+        raise RuntimeError(
+            "tuning needs tensors on a GPU: interpreted kernels say nothing of speed"
+        )
+
+    winners = Tuned()
+    while replicas:
+        replica = replicas.pop(next(iter(replicas)))
+        report(str(replica.layer))
+        with (
+            torch.enable_grad(),
+            torch.cuda.device(replica.like.device.index if replica.like.is_cuda else -1),
+        ):
+            _tune(replica, winners, report, timer)
+        tuning_file.save(path, replica.like.device, winners)
+    report(f"Saved to {path}")
+    return winners
+
+
+def _tune(
+    replica: Replica, winners: Tuned, report: Callable[[str], object], timer: "Timer | None"
+) -> None:
+    from seqfuse.kernels import autotune, launch, tiles
+
+    timer, like = timer or autotune.gpu_timer, replica.like
+    replica.fill()
+    finer = torch.float64 if like.itemsize >= 4 else torch.float32
+    plain, truth = replica.results("torch"), replica.results("torch", finer)
+
+    def is_right(backend: str) -> Callable[[], bool]:
+        return lambda: worst_error(replica.results(backend), plain, truth, like.dtype).share <= 1
+
+    backends = selection.usable(like, replica.layer)
+    for backend in (name for name in backends if name in ("fused", "triton")):
+        for problem in autotune.problems_of(replica.step(backend)):
+            if problem not in winners.tiles:
+                outcome = autotune.time_tiles(problem, is_right(backend), timer)
+                for tile, reason in outcome.discarded.items():
+                    report(f"  {problem.kernel}: discarded {tile}: {reason}")
+                if outcome.milliseconds:
+                    default = tiles.default_tile(problem)
+                    winners.tiles[problem] = _best(
+                        problem.kernel, outcome.milliseconds, default, report
+                    )
+
+    times = {}
+    with launch.using(autotune.Trial(winners.tiles)):
+        for backend in backends:
+            if is_right(backend)():
+                times[backend] = timer(replica.step(backend))
+            else:
+                report(f"  backend: discarded {backend}: wrong numbers")
+    winners.backends[replica.layer] = _best(
+        "backend", times, selection.shipped(like, replica.layer), report
+    )
+
+
+def _best(name: str, times: dict[Any, float], default: Any, report: Callable[[str], object]) -> Any:
+    best = min(times, key=lambda option: times[option] * (MARGIN if option == default else 1))
+    against = f"{times[default]:.3f} ms" if default in times else "discarded"
+    report(f"  {name}: {best}, {times[best]:.3f} ms (default: {against})")
+    return best

@@ -1,0 +1,63 @@
+"""The real compiler, through the real launchers, with no GPU. `bench compile` is the full audit."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from bench import compile as audit
+from seqfuse.kernels.offline import MachineCode
+from seqfuse.kernels.tiles import KERNELS, Tile
+from tests.support import environment
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments):
+    env = environment.without_interpreter()
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=ROOT, env=env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr[-4000:]
+    return done.stdout
+
+
+def test_every_kernel_compiles_for_sm_90_at_width_1152():
+    kernels = python("-m", "tests.kernels.compile_cases", "models").split()
+    assert set(kernels) == set(KERNELS)
+
+
+def test_token_counts_cause_few_compilations():
+    assert int(python("-m", "tests.kernels.compile_cases", "lengths")) <= 3
+
+
+@pytest.mark.parametrize("arch", [90, 86])
+@pytest.mark.slow
+def test_what_the_tests_interpret_also_compiles(arch):
+    assert python("-m", "tests.kernels.compile_cases", "variants", str(arch))
+
+
+GOOD = [
+    "LDGSTS.E.BYPASS.128",
+    "LDG.E.EL.U16",
+    "HGMMA.64x64x16",
+    "HGMMA.64x64x16",
+    "WARPGROUP.DEPBAR.LE",
+]
+
+
+@pytest.mark.parametrize(
+    ("opcodes", "faults"),
+    [
+        (GOOD, []),
+        ([*GOOD, "@P0 STL"], ["spills"]),
+        ([GOOD[0], "HMMA.16816.F32"], ["no HGMMA"]),
+        ([*GOOD, GOOD[-1]], ["waits after every HGMMA"]),
+        (GOOD[1:], ["loads not pipelined"]),
+        ([*GOOD, "@!P1 LDG.E.U16"], ["2-byte loads"]),
+    ],
+)
+def test_the_audit_notices_each_fault(opcodes, faults):
+    sass = "\n".join(f"  /*{16 * i:04x}*/   {opcode} R1, R2 ;" for i, opcode in enumerate(opcodes))
+    assert audit.faults(MachineCode("streaming_dq", Tile(64, 4), 99, 0, 0, sass)) == faults

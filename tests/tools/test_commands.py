@@ -1,0 +1,59 @@
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from seqfuse.__main__ import main
+from seqfuse.ops.backends import selection
+from seqfuse.ops.backends.torch_backend import TorchBackend
+from tests.support import ON_GPU, environment
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_check_under_torchrun():
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    done = subprocess.run(
+        [*torchrun, "-m", "seqfuse", "check"],
+        cwd=ROOT,
+        env=environment.without_interpreter(),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert f"torch {torch.__version__.split('+')[0]}" in done.stdout
+    assert "2 ranks" in done.stdout
+    passed = {line.split()[0] for line in done.stdout.splitlines() if line.endswith(" ok")}
+    assert passed >= {"auto", "fused", "triton", "torch"}
+
+
+def test_check_fails_on_a_wrong_backend(capsys):
+    real = TorchBackend._attend
+
+    def wrong(self, inputs, result, spec):
+        real(self, inputs, result, spec)
+        result.out[:, 0] = 0
+
+    with mock.patch.object(selection, "NAMES", ("torch", "auto")):
+        with mock.patch.object(TorchBackend, "_attend", wrong):
+            assert main(["check"]) == 1
+        assert "FAILED" in capsys.readouterr().out
+        assert main(["check"]) == 0
+
+
+def test_tune(capsys, tmp_path, monkeypatch):
+    from seqfuse.kernels import tuning_file
+
+    monkeypatch.setenv("SEQFUSE_TUNING_FILE", str(tmp_path / "tuning.json"))
+    with pytest.raises(SystemExit):
+        main(["tune", "--heads", "7"])
+    assert "num_heads must divide" in capsys.readouterr().err
+    status = main(
+        ["tune", "--grid", "4,8", "--window=-1,1", "--dim", "32", "--heads", "1", "--inference"]
+    )
+    assert (status == 0) == (tmp_path / "tuning.json").exists() == ON_GPU
+    assert ("needs a GPU" in capsys.readouterr().err) != ON_GPU
+    tuning_file.reload()

@@ -1,0 +1,234 @@
+"""Tuning with a timer of our own, since an interpreted kernel's time means nothing."""
+
+import json
+import multiprocessing
+import warnings
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+
+import seqfuse
+from bench import tune as bench_tune
+from bench.workloads import Workload
+from seqfuse.kernels import launch, tuning_file
+from seqfuse.kernels.tiles import Problem, Tile, candidates, default_tile
+from seqfuse.kernels.tuning_file import Tuned
+from tests.support import DEVICE
+from tests.support.cases import Case, check_block
+from tests.support.compare import evaluate
+from tests.support.ranks import on_ranks
+
+CASE = Case((3, 4), samples=1, heads=1, dtype=torch.float16, window=(-1, 2), norm=True)
+PROBLEM = Problem("streaming_forward", 90, 2, 72, 1024, False, 0, False, False)
+
+
+@pytest.fixture
+def path(tmp_path):
+    with bench_tune.tuning_from(tmp_path / "deep" / "tuning.json"):
+        yield tuning_file.location()
+
+
+@pytest.fixture
+def tiles():
+    """The (kernel, tile) of each launch."""
+    seen, real = [], launch.Launcher.run
+
+    def run(self, kernel, tile, *rest):
+        real(self, kernel, tile, *rest)
+        seen.append((kernel.fn.__name__, tile))
+
+    with mock.patch.object(launch.Launcher, "run", run):
+        yield seen
+
+
+def timer_that_prefers(tiles, cost):
+    def timer(function):
+        tiles.clear()
+        function()
+        return cost(list(tiles))
+
+    return timer
+
+
+def one_launch_of_four_warps(launches):
+    names = [name for name, _ in launches]
+    return (
+        1.0
+        if len(names) > 1 and "block_forward" in names
+        else 2.0 + sum(t.warps for _, t in launches or [(0, Tile(0, 9))])
+    )
+
+
+def test_auto_uses_the_winners_and_results_do_not_change(path, tiles):
+    tensors, options = CASE.block(), CASE.options() | {"num_heads": 1}
+    results, state = [], torch.get_rng_state()
+
+    def step():
+        results.append(evaluate(lambda **t: seqfuse.attention_block(**t, **options), tensors))
+
+    timer = timer_that_prefers(tiles, one_launch_of_four_warps)
+    winners = seqfuse.tune(step, timer=timer, report=lambda line: None)
+    assert len(results) == 1
+    assert torch.equal(state, torch.get_rng_state())
+    assert list(winners.backends.values()) == ["fused"]
+    assert tuning_file.read(path) == {tuning_file.device_name(DEVICE): winners}
+
+    tiles.clear()
+    check_block(replace(CASE, grid=(4, 9)), "auto")  # more tokens, in groups of the same bucket
+    assert [name for name, _ in tiles] == [
+        "block_forward",
+        "linear_forward",
+        "short_backward",
+        "linear_forward",
+    ]
+    assert {tile.warps for _, tile in tiles} == {4}
+    step()
+    torch.testing.assert_close(*results, rtol=0.01, atol=0.02)
+
+
+def test_wrong_and_oversized_candidates_are_discarded(path, tiles):
+    from triton.runtime.errors import OutOfResources
+
+    real, lines = launch.Launcher.run, []
+
+    def faulty(self, kernel, tile, programs, arguments):
+        if tile.rows == 128:
+            raise OutOfResources(2, 1, "shared memory")
+        real(self, kernel, tile, programs, arguments)
+        if tile.warps == 8:
+            arguments[3].data[0, -1] += 0.1  # one row of the output
+
+    tensors = CASE.qkv()
+    timer = timer_that_prefers(tiles, lambda launches: 1 / (1 + sum(t.warps for _, t in launches)))
+    with mock.patch.object(launch.Launcher, "run", faulty):
+        winners = seqfuse.tune(
+            lambda: seqfuse.attention(**tensors), timer=timer, report=lines.append
+        )
+    assert list(winners.tiles.values()) == [Tile(64, 4)]
+    assert sum("wrong numbers" in line for line in lines) == 1
+    assert sum("out of resource" in line for line in lines) == 1
+
+
+def tune_a_shard(path):
+    tensors, parallel = replace(CASE, heads=3).block(), seqfuse.SequenceParallel()
+    with bench_tune.tuning_from(path):
+        winners = seqfuse.tune(
+            lambda: seqfuse.attention_block(**tensors, num_heads=3, parallel=parallel),
+            timer=lambda function: 1.0,
+            report=lambda line: None,
+        )
+    return list(winners.backends)
+
+
+def test_ranks_tune_their_heads_of_the_whole_sequence(path):
+    (layer,), _ = on_ranks(2, tune_a_shard, path)
+    assert (layer.length, layer.projections) == (32, False)  # 24 tokens
+    assert layer in tuning_file.read(path)[tuning_file.device_name(DEVICE)].backends
+
+
+def save_many(path, first):
+    for head_dim in range(first, first + 10):
+        problem = replace(PROBLEM, head_dim=head_dim)
+        tuning_file.save(path, torch.device("cpu"), Tuned({problem: default_tile(problem)}))
+
+
+def test_writers_lose_nothing_and_readers_never_see_half_a_file(path):
+    context = multiprocessing.get_context("forkserver")
+    writers = [context.Process(target=save_many, args=(path, first)) for first in (1, 11, 21)]
+    for writer in writers:
+        writer.start()
+    while any(writer.is_alive() for writer in writers):
+        tuning_file.read(path)
+    assert len(tuning_file.read(path)["cpu"].tiles) == 30
+
+
+VERSION_1 = """{"format": "seqfuse-tuning", "version": 1, "devices": {"cpu": {
+ "tiles": [{"for": {"kernel": "streaming_forward", "arch": 90, "itemsize": 2, "head_dim": 72,
+                    "length": 1024, "indirect": false, "bias_itemsize": 0, "dropout": false,
+                    "shared_keys": false},
+            "use": {"rows": 64, "warps": 4, "step": 32, "stages": 2, "columns": 0}}],
+ "backends": [{"for": {"projections": true, "dtype": "bfloat16", "head_dim": 72, "length": 16,
+                       "indirect": true, "transforms": true, "masks": false, "training": true},
+               "use": "fused"}]}}}"""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_format_version_1_opens_whole(encoding, tmp_path):
+    (tmp_path / "file").write_text(VERSION_1, encoding=encoding, newline="\r\n")
+    (tables,) = tuning_file.read(tmp_path / "file").values()
+    assert tables.tiles == {PROBLEM: Tile(64, 4, 32, 2)}
+    assert list(tables.backends.values()) == ["fused"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "\0\xff",
+        "[1]",
+        "[" * 100_000,
+        json.dumps({"tiles": []}),
+        VERSION_1[:200],
+        *(
+            VERSION_1.replace(*change)
+            for change in [
+                ('"version": 1', '"version": 2'),
+                ('"rows": 64', '"rows": 60'),
+                ('"rows": 64', '"rows": "64"'),
+                ('"step": 32', '"step": 0'),
+                ('"streaming_forward"', '"other"'),
+                ('"fused"', '"cuda"'),
+                ('"use"', '"tile"'),
+            ]
+        ),
+    ],
+    ids=range(13),
+)
+def test_a_bad_file_gives_one_warning_and_is_not_lost(text, path):
+    path.parent.mkdir()
+    path.write_text(text)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        check_block(CASE, "auto")
+        check_block(CASE, "triton")
+    assert [str(path) in str(warning.message) for warning in caught] == [True]
+    assert tuning_file.tuned(DEVICE) == Tuned()
+    tuning_file.save(path, DEVICE, Tuned({PROBLEM: Tile(64, 4, 32, 2)}))
+    assert PROBLEM in tuning_file.tuned(DEVICE).tiles
+    assert [kept.read_text() for kept in path.parent.glob("*.unread")] == [text]
+
+
+def test_a_file_from_another_gpu_gives_a_warning(path):
+    tuning_file.save(path, torch.device("cpu"), Tuned({PROBLEM: Tile(64, 4, 32, 2)}))
+    with mock.patch("torch.cuda.get_device_name", return_value="B"), pytest.warns(match="not on B"):
+        assert tuning_file.tuned(torch.device("cuda", 0)) == Tuned()
+
+
+@pytest.mark.parametrize("itemsize", [2, 4])
+@pytest.mark.parametrize("arch", [80, 86, 90])
+def test_every_candidate_can_be_saved(arch, itemsize, path):
+    from seqfuse.kernels.tiles import KERNELS
+
+    for kernel in KERNELS:
+        for head_dim, length in ((16, 1), (72, 128), (256, 16), (128, 4096)):
+            problem = Problem(kernel, arch, itemsize, head_dim, length, True, 0, False, False)
+            assert all(tuning_file._usable(tile, problem) for tile in candidates(problem)), problem
+
+
+def test_refusals(path):
+    q = torch.ones(1, 2, 1, 8)
+    with pytest.raises(ValueError, match="nothing to tune"):
+        seqfuse.tune(lambda: None)
+    with pytest.raises(RuntimeError, match="needs tensors on a GPU"):
+        seqfuse.tune(lambda: seqfuse.attention(q, q, q))
+    assert not path.exists()
+
+
+def test_the_benchmark_times_both_settings(tmp_path, tiles):
+    workload = Workload("tiny", 1, (5,), None, 16, 1, False, None)
+    timer = timer_that_prefers(tiles, one_launch_of_four_warps)
+    times = bench_tune.compare(workload, DEVICE, tmp_path / "tuning.json", 1, timer)
+    assert set(times) == {"default", "tuned"}
+    assert tiles[-4][0] == "block_forward"
