@@ -4,8 +4,10 @@ from seqfuse import nn
 from seqfuse.comm.collectives import gather, split
 from seqfuse.comm.group import SequenceParallel
 from seqfuse.layout.rope import Rope
+from seqfuse.nn.conversion import convert
 from seqfuse.ops.api import attention, attention_block
 from seqfuse.ops.backends.selection import use_backend
+from seqfuse.ops.scaled_dot_product import scaled_dot_product_attention
 
 __version__ = "0.1.0"
 
@@ -14,8 +16,10 @@ __all__ = [
     "SequenceParallel",
     "attention",
     "attention_block",
+    "convert",
     "gather",
     "nn",
+    "scaled_dot_product_attention",
     "split",
     "use_backend",
 ]

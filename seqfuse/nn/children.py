@@ -29,7 +29,7 @@ def is_plain(module: nn.Module, kinds: tuple[type, ...] = LINEARS) -> bool:
     if type(module) not in kinds or "forward" in module.__dict__ or _hooked(module):
         return False
     weight = getattr(module, "weight", None)
-    return weight is None or _ordinary(weight)
+    return weight is None or is_ordinary(weight)
 
 
 def _hooked(module: nn.Module) -> bool:
@@ -45,7 +45,7 @@ def _hooked(module: nn.Module) -> bool:
     )
 
 
-def _ordinary(weight: Tensor) -> bool:
+def is_ordinary(weight: Tensor) -> bool:
     """Not quantised, sharded or otherwise wrapped. Tracing swaps in subclasses of its own."""
     tracing = ("FakeTensor", "FunctionalTensor")
     return type(weight) in (nn.Parameter, Tensor) or type(weight).__name__ in tracing
