@@ -1,6 +1,5 @@
 """`convert`: turn a model's `nn.MultiheadAttention` layers into ours."""
 
-import functools
 import warnings
 from typing import Any, TypeVar
 
@@ -13,6 +12,9 @@ from seqfuse.nn import multihead_checks
 from seqfuse.nn.multihead_attention import MultiheadAttention, no_fast_path
 
 Model = TypeVar("Model", bound=nn.Module)
+
+# For each class that was converted, the one that its instances became.
+_CLASSES: dict[type[Any], type[Any]] = {nn.MultiheadAttention: MultiheadAttention}
 
 
 def convert(model: Model, parallel: SequenceParallel | None = None) -> Model:
@@ -87,15 +89,15 @@ def _class_for(layer: nn.MultiheadAttention) -> type[Any]:
     return type(own.__name__, (_with_our_forward(own.__bases__[0]),), dict(vars(own)))
 
 
-@functools.cache
 def _with_our_forward(kind: type[Any]) -> type[Any]:
-    if kind is nn.MultiheadAttention:
-        return MultiheadAttention
+    if kind in _CLASSES:
+        return _CLASSES[kind]
 
     def reduce(layer: nn.Module, protocol: int) -> tuple[object, ...]:
         return _blank, (kind,), layer.__getstate__()  # pickle cannot find this class by name
 
-    return type(kind.__name__, (kind, MultiheadAttention), {"__reduce_ex__": reduce})
+    _CLASSES[kind] = type(kind.__name__, (kind, MultiheadAttention), {"__reduce_ex__": reduce})
+    return _CLASSES[kind]
 
 
 def _blank(kind: type[Any]) -> object:

@@ -131,6 +131,35 @@ def test_a_compiled_encoder_in_inference(launches):
     assert launches == ["block_forward"] * 2
 
 
+def test_autocast_checkpointing_and_dropout_together():
+    layer, tensors = MultiheadAttention(16, 2, 0.3, device=DEVICE), {"x": random(5, 2, 16)}
+
+    def twice(x):
+        x = layer(x, x, x, need_weights=False)[0]
+        return layer(x, x.float(), x, need_weights=False)[0]
+
+    def run(x):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            return torch.utils.checkpoint.checkpoint(twice, x, use_reentrant=False)
+
+    results = []
+    for function in (run, torch.compile(run, fullgraph=True, backend="aot_eager")):
+        torch.manual_seed(1)
+        results.append(evaluate(function, tensors))
+    torch.testing.assert_close(*results)
+
+
+def export_on_shards():
+    parallel = seqfuse.SequenceParallel()
+    model, tensors = Layers(parallel), layer_inputs(5, parallel)
+    program = torch.export.export(model, (), tensors)
+    torch.testing.assert_close(evaluate(program.module(), tensors), evaluate(model, tensors))
+
+
+def test_export_on_shards():
+    on_ranks(2, export_on_shards)
+
+
 class Sdpa(nn.Module):
     def forward(self, q, k, v, mask):
         return sdpa(q, k, v, mask)

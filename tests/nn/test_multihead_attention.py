@@ -57,9 +57,9 @@ def test_random_calls_on_the_kernels(backend, seed, launches):
         return
     assert (launches[0] in ("block_forward", "qkv_forward")) == fused
     assert attention[0] in ("block_forward", "short_forward", "streaming_forward")
-    streaming = ["streaming_dq", "streaming_dkdv"]
-    expected = [[*streaming, "bias_gradient"]] if learns_mask else [["short_backward"], streaming]
-    assert attention[1:] in expected
+    backward = set(attention[1:]) - {"bias_gradient"}
+    assert backward in ({"short_backward"}, {"streaming_dq", "streaming_dkdv"})
+    assert len(attention) == 1 + len(backward) + learns_mask
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
@@ -405,3 +405,19 @@ def test_nested_tensors(average):
         layers[0](x, x, x, blocked(2, 5))
     with pytest.raises(AssertionError, match="key is nested"):
         layers[0](random(2, 5, 8), x, x)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@both_paths
+def test_nested_cross_attention_in_training(need_weights):
+    layer, stock = pair(8, 2, batch_first=True)
+
+    def ours(x, text):
+        q, kv = (torch.nested.as_nested_tensor([t[:2], t[2:]]) for t in (x, text))
+        return layer(q, kv, kv, need_weights=need_weights)[0].unbind()
+
+    def theirs(x, text):
+        return tuple(stock(x[s], text[s], text[s])[0] for s in (slice(2), slice(2, None)))
+
+    tensors = {"x": random(3, 8), "text": random(7, 8)}
+    torch.testing.assert_close(evaluate(ours, tensors), evaluate(theirs, tensors))

@@ -1,13 +1,11 @@
 """Seeded calls of `MultiheadAttention`, and their comparison with torch's module."""
 
-import contextlib
 import random
 import warnings
 from dataclasses import dataclass
 
 import torch
 from torch.func import functional_call
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import seqfuse
 from tests.support import DEVICE
@@ -138,18 +136,6 @@ def on_shards(call, layer, cut=None):
     return run
 
 
-@contextlib.contextmanager
-def explicit_softmax():
-    """Makes torch's SDPA "plain PyTorch": the formula, in the dtype of its inputs."""
-    before = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
-    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)  # it holds for the CPU too
-    try:
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(before)
-
-
 def check(call, parallel=None, cut=None):
     """Outputs, weights and all gradients, against torch's module in float64."""
     layer, stock = call.layer(parallel=parallel), call.layer(torch.nn.MultiheadAttention)
@@ -157,7 +143,7 @@ def check(call, parallel=None, cut=None):
     tensors |= {name: 0.3 * torch.randn_like(p) for name, p in stock.named_parameters()}
 
     def theirs(**tensors):
-        with warnings.catch_warnings(), explicit_softmax():
+        with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Support for mismatched")
             return call.run(stock, **tensors)
 
