@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seqfuse.comm.collectives import all_gather
 from seqfuse.comm.group import SequenceParallel, rank_and_size
 from seqfuse.layout.rope import Device
 from seqfuse.nn import multihead_checks, multihead_shards
@@ -206,7 +205,7 @@ def _attend(module: MultiheadAttention, inputs: Inputs, call: Call) -> Result:
     gathers = parallel is not None and call.need_weights
     if gathers:
         assert parallel is not None and shards is not None
-        k, v = all_gather(torch.stack([k, v]), 2, shards.keys, parallel.group_name).unbind()
+        q, k, v = multihead_shards.gather_keys(q, k, v, shards, parallel.group_name)
     if appended:
         holder = None if gathers else parallel
         k, v = (
@@ -251,7 +250,7 @@ def _shards(
     if module.parallel is None:
         scores = query.shape[0], heads, query.shape[1], key.shape[1]
         multihead_checks.mask_shapes(*masks, scores, batched)
-        return Shards([query.shape[1]], [key.shape[1]])
+        return Shards([query.shape[1]], [key.shape[1]], key.shape[1])
     if needed or not torch.compiler.is_compiling():
         group = module.parallel.group_name
         return multihead_shards.exchange(query, key, masks, heads, batched, agreed, group)
@@ -272,12 +271,12 @@ def _spell_out(
     mask, device = call.attn_mask, query.device
     if parallel is None or not call.need_weights:
         if call.causal:
-            mask = causal_mask(torch.arange(sum(shards.queries), device=device), sum(shards.keys))
+            mask = causal_mask(torch.arange(sum(shards.queries), device=device), shards.all_keys)
         return mask, None
     first = sum(shards.queries[: rank_and_size(parallel.group_name)[0]])
     rows = torch.arange(query.shape[1], device=device) + first
     if call.causal:
-        return causal_mask(rows, sum(shards.keys)), rows
+        return causal_mask(rows, shards.all_keys), rows
     return None if mask is None else mask.index_select(-2, rows), rows
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from seqfuse.comm.agreement import exchange_sizes
-from seqfuse.comm.collectives import shape_around
+from seqfuse.comm.collectives import all_gather, shape_around
 from seqfuse.comm.group import rank_and_size
 from seqfuse.nn import multihead_checks
 
@@ -14,6 +14,7 @@ from seqfuse.nn import multihead_checks
 class Shards(NamedTuple):
     queries: list[int]  # each rank's length
     keys: list[int]
+    all_keys: int  # their sum, which compiled code knows as one size
 
 
 def exchange(
@@ -35,14 +36,41 @@ def exchange(
     attn_mask, padding = (None if mask is None else mask.detach() for mask in masks)
     names, values = " ".join(options), [int(value) for value in options.values()]
     tensors = query.detach(), key.detach(), attn_mask, padding
-    queries, keys = _lengths(*tensors, heads, batched, names, values, group).tolist()
+    *lengths, all_keys = _lengths(*tensors, heads, batched, names, values, group).tolist()
+    queries, keys = lengths[: len(lengths) // 2], lengths[len(lengths) // 2 :]
     if torch.compiler.is_compiling():
-        for length in (*queries, *keys):
+        for length in lengths:
             _promise(length >= 0)
-        for mask in masks:
-            if mask is not None:
-                _promise(sum(keys) == mask.shape[-1])
-    return Shards(queries, keys)
+        mask = padding if attn_mask is None else attn_mask
+        if mask is None:
+            _promise(all_keys >= 2)  # Inductor's matmul must know whether a size is 1
+        else:
+            all_keys = mask.shape[-1]
+    return Shards(queries, keys, all_keys)
+
+
+def gather_keys(q: Tensor, k: Tensor, v: Tensor, shards: Shards, group: str) -> tuple[Tensor, ...]:
+    """q as it is, and the whole of k and v, from shards `[N, length, channels]`."""
+    both = torch.stack([k, v])
+    if not torch.compiler.is_compiling():
+        return q, *all_gather(both, 2, shards.keys, group).unbind()
+    q, both = _together(q, both)
+    rows = torch.arange(shards.all_keys, device=q.device)  # all, but their count is not a sum
+    return q, *all_gather(both, 2, shards.keys, group).index_select(2, rows).unbind()
+
+
+@torch.library.custom_op("seqfuse::together", mutates_args=())
+def _together(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """The identity, except that each result waits for both inputs, in backward too.
+
+    Inductor orders independent work by its sizes, which differ between ranks. Tied to the queries,
+    the exchange of a context's gradient keeps its place among the other layers' exchanges.
+    """
+    return first.clone(), second.clone()
+
+
+_together.register_fake(lambda first, second: (first.clone(), second.clone()))
+_together.register_autograd(lambda ctx, first, second: _together(first, second))
 
 
 # An op, so that compiled code exchanges on each call and takes shards of any length.
@@ -69,13 +97,13 @@ def _lengths(
     queries, keys = exchange_sizes(group, (query.shape[1], key.shape[1]), call)
     scores = query.shape[0], heads, sum(queries), sum(keys)
     multihead_checks.mask_shapes(attn_mask, padding, scores, batched)
-    return torch.tensor([queries, keys], dtype=torch.int64, device="cpu")
+    return torch.tensor([*queries, *keys, sum(keys)], dtype=torch.int64, device="cpu")
 
 
 @_lengths.register_fake
 def _(*arguments: object) -> Tensor:
     ranks = rank_and_size(str(arguments[-1]))[1]
-    return torch.empty((2, ranks), dtype=torch.int64, device="cpu")
+    return torch.empty(2 * ranks + 1, dtype=torch.int64, device="cpu")
 
 
 def _promise(condition: bool) -> None:

@@ -184,6 +184,8 @@ def opcheck():
     x, mask = random(2, 3, 4), random(6, 6)
     arguments = x, x, mask, None, 2, True, "need_weights", [1], ""
     torch.library.opcheck(torch.ops.seqfuse.shard_lengths, arguments)
+    leaves = random(2, 3).requires_grad_(), random(4, 5).T.requires_grad_()
+    torch.library.opcheck(torch.ops.seqfuse.together, leaves)
 
 
 def test_opcheck():
