@@ -1,0 +1,111 @@
+"""What `MultiheadAttention` must learn from the other ranks: the lengths of their shards."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from seqfuse.comm.agreement import exchange_sizes
+from seqfuse.comm.collectives import all_gather, shape_around
+from seqfuse.comm.group import rank_and_size
+from seqfuse.nn import multihead_checks
+
+
+class Shards(NamedTuple):
+    queries: list[int]  # each rank's length
+    keys: list[int]
+    all_keys: int  # their sum, which compiled code knows as one size
+
+
+def exchange(
+    query: Tensor,
+    key: Tensor,
+    masks: tuple[Tensor | None, Tensor | None],
+    heads: int,
+    batched: bool,
+    options: dict[str, bool | int],
+    group: str,
+) -> Shards:
+    """Raises on every rank unless all make the same call, with masks for the whole sequence.
+
+    Args:
+        query, key: `[N, length, channels]`.
+        masks: `attn_mask` and `key_padding_mask`.
+        options: whatever else the ranks must agree on.
+    """
+    attn_mask, padding = (None if mask is None else mask.detach() for mask in masks)
+    names, values = " ".join(options), [int(value) for value in options.values()]
+    tensors = query.detach(), key.detach(), attn_mask, padding
+    *lengths, all_keys = _lengths(*tensors, heads, batched, names, values, group).tolist()
+    queries, keys = lengths[: len(lengths) // 2], lengths[len(lengths) // 2 :]
+    if torch.compiler.is_compiling():
+        for length in lengths:
+            _promise(length >= 0)
+        mask = padding if attn_mask is None else attn_mask
+        if mask is None:
+            _promise(all_keys >= 2)  # Inductor's matmul must know whether a size is 1
+        else:
+            all_keys = mask.shape[-1]
+    return Shards(queries, keys, all_keys)
+
+
+def gather_keys(q: Tensor, k: Tensor, v: Tensor, shards: Shards, group: str) -> tuple[Tensor, ...]:
+    """q as it is, and the whole of k and v, from shards `[N, length, channels]`."""
+    both = torch.stack([k, v])
+    if not torch.compiler.is_compiling():
+        return q, *all_gather(both, 2, shards.keys, group).unbind()
+    q, both = _together(q, both)
+    rows = torch.arange(shards.all_keys, device=q.device)  # all, but their count is not a sum
+    return q, *all_gather(both, 2, shards.keys, group).index_select(2, rows).unbind()
+
+
+@torch.library.custom_op("seqfuse::together", mutates_args=())
+def _together(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """The identity, except that each result waits for both inputs, in backward too.
+
+    Inductor orders independent work by its sizes, which differ between ranks. Tied to the queries,
+    the exchange of a context's gradient keeps its place among the other layers' exchanges.
+    """
+    return first.clone(), second.clone()
+
+
+_together.register_fake(lambda first, second: (first.clone(), second.clone()))
+_together.register_autograd(lambda ctx, first, second: _together(first, second))
+
+
+# An op, so that compiled code exchanges on each call and takes shards of any length.
+@torch.library.custom_op("seqfuse::shard_lengths", mutates_args=())
+def _lengths(
+    query: Tensor,
+    key: Tensor,
+    attn_mask: Tensor | None,
+    padding: Tensor | None,
+    heads: int,
+    batched: bool,
+    names: str,
+    values: list[int],
+    group: str,
+) -> Tensor:
+    call: dict[str, object] = dict(zip(names.split(), values, strict=True))
+    kind = query.device.type
+    call["num_heads"] = heads
+    call["autocast"] = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+    for name, x in (("query", query), ("key", key)):
+        call[name] = f"{x.dtype} {shape_around(x.shape, 1)}"
+    for name, mask in (("attn_mask", attn_mask), ("key_padding_mask", padding)):
+        call[name] = None if mask is None else f"{mask.dtype} {list(mask.shape)}"
+    queries, keys = exchange_sizes(group, (query.shape[1], key.shape[1]), call)
+    scores = query.shape[0], heads, sum(queries), sum(keys)
+    multihead_checks.mask_shapes(attn_mask, padding, scores, batched)
+    return torch.tensor([*queries, *keys, sum(keys)], dtype=torch.int64, device="cpu")
+
+
+@_lengths.register_fake
+def _(*arguments: object) -> Tensor:
+    ranks = rank_and_size(str(arguments[-1]))[1]
+    return torch.empty(2 * ranks + 1, dtype=torch.int64, device="cpu")
+
+
+def _promise(condition: bool) -> None:
+    """Tell the compiler a fact about lengths that it cannot see."""
+    torch._check(condition)
