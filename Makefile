@@ -4,7 +4,7 @@ OLDEST := .venv-oldest/bin
 # One rank per GPU, or two on the CPU.
 RANKS = $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count() or 2)")
 
-.PHONY: demo test test-slow test-oldest lint
+.PHONY: demo test test-slow test-oldest lint audit gpu-report
 
 demo: .venv/runtime
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node $(RANKS) examples/video_block.py
@@ -17,6 +17,13 @@ test-slow: .venv/dev
 
 test-oldest: .venv-oldest/ready
 	$(OLDEST)/pytest -q -n 2 --dist loadfile $(shell cat .ci/oldest-tests)
+
+audit: .venv/runtime
+	$(BIN)/python -m bench compile --arch sm_90
+
+# With the machine's own Python: it installs nothing. STAGES="check tests" picks stages.
+gpu-report:
+	$(PYTHON) -m bench gpu_report $(STAGES)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -9,6 +9,7 @@ import argparse
 import os
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -52,10 +53,10 @@ def faults(code: "MachineCode") -> list[str]:
     matmuls = count(code, "HGMMA")
     marks = {
         "spills": code.spilled_bytes or count(code, "LDL", "STL"),
-        "no HGMMA": code.kernel not in WITHOUT_DOT and (not matmuls or count(code, "HMMA")),
+        "no HGMMA": code.binary.kernel not in WITHOUT_DOT and (not matmuls or count(code, "HMMA")),
         # ptxas falls back to this when it cannot prove the accumulators untouched in between.
         "waits after every HGMMA": 1 < matmuls <= count(code, "WARPGROUP.DEPBAR"),
-        "loads not pipelined": code.kernel not in WITHOUT_LOOP
+        "loads not pipelined": code.binary.kernel not in WITHOUT_LOOP
         and not count(code, "LDGSTS", "UTMALDG"),
         "2-byte loads": tile_loads(code)[2],
     }
@@ -63,13 +64,13 @@ def faults(code: "MachineCode") -> list[str]:
 
 
 def row(code: "MachineCode") -> str:
-    tile = code.tile
+    tile = code.binary.tile
     sizes = "x".join(str(size) for size in (tile.rows, tile.columns, tile.step) if size)
     matrix = next((name for name in MATRIX_INSTRUCTIONS if count(code, name)), "-")
     loads = " ".join(f"{n}x{width}B" for width, n in sorted(tile_loads(code).items(), reverse=True))
     return (
-        f"  {code.kernel:19}{sizes:>11}{tile.warps:6}{tile.stages:7}{code.registers:6}"
-        f"{code.spilled_bytes:7}{code.shared_bytes / 1024:7.0f}  {matrix:8}{loads}"
+        f"  {code.binary.kernel:19}{sizes:>11}{tile.warps:6}{tile.stages:7}{code.registers:6}"
+        f"{code.spilled_bytes:7}{code.binary.shared_bytes / 1024:7.0f}  {matrix:8}{loads}"
     )
 
 
@@ -79,7 +80,7 @@ def main(args: argparse.Namespace) -> int:
     import triton
 
     from bench import launches
-    from seqfuse.kernels.offline import Compiler, compiling
+    from seqfuse.kernels.offline import Compiler, compiling, disassemble
 
     calls = launches.WORKLOADS | launches.OPTIONS
     if unknown := set(args.only or ()) - set(calls):
@@ -89,13 +90,14 @@ def main(args: argparse.Namespace) -> int:
     print(f"  {'kernel':19}{'tile':>11} warps stages  regs  spill  smem/K matrix  loads")
     compiler, seen, failed = Compiler(int(args.arch[3:])), set(), 0
     audited = args.arch == "sm_90" and args.dtype != "float32"
+    pool = ThreadPoolExecutor(os.cpu_count())  # disassembling takes as long as compiling
     for name in args.only or calls:
         # A kernel that does not compile or fit raises here.
-        with compiling(compiler) as codes, launches.real_ops_on_meta():
+        with compiling(compiler) as binaries, launches.real_ops_on_meta():
             calls[name](getattr(torch, args.dtype))
-        fresh = [code for code in dict.fromkeys(codes) if code not in seen]
+        fresh = [binary for binary in dict.fromkeys(binaries) if binary not in seen]
         print(name if fresh else f"{name}: the same kernels as above", flush=True)
-        for code in fresh:
+        for code in pool.map(disassemble, fresh):
             missed = faults(code) if audited else []
             print(row(code) + "".join(f"  FAIL: {fault}" for fault in missed), flush=True)
             failed += bool(missed)

@@ -57,7 +57,7 @@ def main(args: argparse.Namespace) -> int:
     if args.device.type != "cuda":
         print("Tuning needs a GPU: interpreted kernels say nothing of speed.", file=sys.stderr)
         return 1
-    results = record.new_record(args.device) | {"seconds": {}}
+    results: record.Json = record.new_record(args.device) | {"seconds": {}}
     for name in args.workloads:
         times = compare(FULL_SIZE[name], args.device, args.tuning_file, arguments.repeats(args))
         default, tuned = times["default"] * 1e3, times["tuned"] * 1e3

@@ -22,3 +22,13 @@ def launches():
 
 def pytest_sessionfinish():
     ranks.close()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--part", default="0/1", help="i/n: run every n-th test, from number i on")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Shares tests among processes where pytest-xdist cannot be installed."""
+    index, count = map(int, config.getoption("--part").split("/"))
+    items[:] = items[index::count]

@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -22,20 +22,21 @@ TENSOR_MEMORY_COLUMNS = 512  # of sm_100, which keeps its accumulators there
 
 
 @dataclass(frozen=True)
-class MachineCode:
+class Binary:
     """What the compiler made of one launch."""
 
     kernel: str
     tile: Tile
+    shared_bytes: int
+    cubin: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class MachineCode:
+    binary: Binary
     registers: int
     spilled_bytes: int
-    shared_bytes: int
-    sass: str
-
-    @property
-    def instructions(self) -> Counter[str]:
-        """How often each opcode occurs, with its modifiers: `LDG.E.128`."""
-        return Counter(re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)", self.sass))
+    instructions: Counter[str]  # opcodes with their modifiers, such as LDG.E.128
 
 
 class Compiler(Launcher):
@@ -43,8 +44,7 @@ class Compiler(Launcher):
 
     def __init__(self, arch: int) -> None:
         self._arch = arch
-        self._code: dict[str, MachineCode] = {}
-        self.launches: list[MachineCode] = []
+        self.launches: list[Binary] = []
 
     def arch(self, device: torch.device) -> int:
         return self._arch
@@ -57,9 +57,8 @@ class Compiler(Launcher):
         ):
             if needed > limit:
                 raise OutOfResources(needed, limit, name)
-        if compiled.hash not in self._code:
-            self._code[compiled.hash] = _disassemble(compiled, tile)
-        self.launches.append(self._code[compiled.hash])
+        shared = compiled.metadata.shared
+        self.launches.append(Binary(compiled.name, tile, shared, compiled.asm["cubin"]))
 
     # What Triton asks of a driver in order to compile. It keeps its kernels by device.
 
@@ -74,7 +73,7 @@ class Compiler(Launcher):
 
 
 @contextlib.contextmanager
-def compiling(compiler: Compiler) -> Iterator[list[MachineCode]]:
+def compiling(compiler: Compiler) -> Iterator[list[Binary]]:
     """Within the block, launches are compiled and listed. Pass meta tensors to the launchers."""
     if INTERPRETED:
         raise RuntimeError("kernels cannot be compiled under TRITON_INTERPRET=1: unset it")
@@ -86,12 +85,12 @@ def compiling(compiler: Compiler) -> Iterator[list[MachineCode]]:
         triton.runtime.driver.set_active(None)  # the real driver is then looked up on demand
 
 
-def _disassemble(compiled: Any, tile: Tile) -> MachineCode:
+def disassemble(binary: Binary) -> MachineCode:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled.asm["cubin"])
+        file.write(binary.cubin)
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
         text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     usage = {name: int(value) for name, value in re.findall(r"\b(REG|STACK):(\d+)", text)}
-    shared = compiled.metadata.shared
-    return MachineCode(compiled.name, tile, usage["REG"], usage["STACK"], shared, text)
+    opcodes = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)", text)
+    return MachineCode(binary, usage["REG"], usage["STACK"], Counter(opcodes))

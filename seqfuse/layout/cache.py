@@ -15,6 +15,11 @@ T = TypeVar("T")
 ENTRY_BYTES = 4096
 
 
+def capturing() -> bool:
+    """Whether a CUDA graph is being recorded."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 class Cache:
     """Keeps the most recently used values whose `nbytes` fit into `limit`."""
 
@@ -23,6 +28,7 @@ class Cache:
         self.nbytes = 0
         self.builds = 0
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._captured: dict[Hashable, Any] = {}  # a CUDA graph may read these for ever
         self._lock = threading.RLock()  # backward runs on the autograd engine's threads
 
     def get(self, key: Hashable, build: Callable[[], T]) -> T:
@@ -32,6 +38,8 @@ class Cache:
             if key in self._entries:
                 self._entries.move_to_end(key)
                 value = self._entries[key][0]
+                if capturing():
+                    self._captured[key, id(value)] = value
                 return value
             # A tensor made under inference_mode could not be saved by a later training step.
             with torch.inference_mode(False), torch.no_grad():

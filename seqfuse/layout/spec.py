@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from seqfuse.layout.cache import cached
+from seqfuse.layout.cache import cached, capturing
 from seqfuse.layout.groups import Groups
 from seqfuse.layout.shards import Grid
 
@@ -56,7 +56,11 @@ class KeyRanges:
     def of(cls, lengths: Tensor, packed: bool, keys: int, device: torch.device) -> "KeyRanges":
         """Ranges within `keys` rows. Lengths on a GPU cannot be checked, so they are clamped."""
         known = tuple(lengths.tolist()) if lengths.device.type == "cpu" else None
-        lengths = lengths.clamp(0, keys).to(device, torch.int32)
+        if known is not None and capturing():  # a graph would copy from memory that is long gone
+            lengths = torch.empty(len(known), dtype=torch.int32, device=device)
+            for entry, length in zip(lengths, known, strict=True):
+                entry.fill_(length)
+        lengths = lengths.clamp(0, keys).int().to(device, non_blocking=device.type == "cuda")
         if not packed:
             return cls(lengths, None, known)
         ends = lengths.cumsum(0).clamp(max=keys).int()

@@ -1,5 +1,7 @@
 """The op behind `attention_block`: x and the weights in, the layer's output out."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from seqfuse.layout.spec import SpecGrads
@@ -47,27 +49,26 @@ def _backward(saved: Saved) -> Tensors:
     dy = by_token(saved.cotangents[0], 1).contiguous()
     attended = saved.outputs.second.view(*dy.shape[:2], options.heads, shapes.head_dim)
     dqkv = x.new_empty((*dy.shape[:2], 3, options.heads, shapes.head_dim))
-    dx, dqkv_weight, dqkv_bias, dout_weight, dout_bias = grads = _gradient_like(saved)
     sums = SpecGrads.zeros(call.spec, bias=saved.wanted[-1])
+    of_output_layer: list[Tensor | None] = []
 
     def output_layer() -> None:
-        _layer_gradients(one_piece(attended)[0], one_piece(dy)[0], dout_weight, dout_bias)
+        rows = one_piece(attended)[0], one_piece(dy)[0]
+        of_output_layer.extend(_layer_gradients(*rows, saved.wanted[3:5]))
 
     kept = Kept(saved.outputs.stash, saved.outputs.stats)
     strategies.of(call).block_backward(attended, kept, weights, dy, dqkv, sums, output_layer)
-    rows = one_piece(dqkv)[0]
-    if dx is not None:
+    rows, dx = one_piece(dqkv)[0], None
+    if saved.wanted[0]:
+        dx = x.new_empty(x.shape)
         call.backend.project(rows, weights.qkv_weight.T, None, one_piece(by_token(dx, 1)))
-    _layer_gradients(x.flatten(0, -2), rows, dqkv_weight, dqkv_bias)
-    return *grads, *extras_gradients(sums, saved.extras)
+    of_qkv_layer = _layer_gradients(x.flatten(0, -2), rows, saved.wanted[1:3])
+    return dx, *of_qkv_layer, *of_output_layer, *extras_gradients(sums, saved.extras)
 
 
-def _layer_gradients(x: Tensor, dy: Tensor, weight: Tensor | None, bias: Tensor | None) -> None:
+def _layer_gradients(x: Tensor, dy: Tensor, wanted: Sequence[bool]) -> Tensors:
     """A long reduction into a small result, which torch's matmul does best on every backend."""
-    if weight is not None:
-        weight.addmm_(dy.T, x, beta=0)
-    if bias is not None:
-        bias.copy_(dy.sum(0))
+    return dy.T @ x if wanted[0] else None, dy.sum(0) if wanted[1] else None
 
 
 def _gradient_like(saved: Saved) -> Tensors:

@@ -143,14 +143,16 @@ def _from_all(value: Any) -> list[Any]:
 
 
 def _versions(device: torch.device, dtype: torch.dtype) -> Iterator[str]:
-    yield f"seqfuse {seqfuse.__version__}, Python {platform.python_version()}, {platform.platform()}"
+    python = f"Python {platform.python_version()}"
+    yield f"seqfuse {seqfuse.__version__}, {python}, {platform.platform()}"
     yield ", ".join(
         f"{name} {_version(name)}" for name in ("torch", "triton", "flash-attn", "numpy")
     )
     if device.type == "cuda":
         capability = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
         cudnn = torch.backends.cudnn.version()
-        yield f"{torch.cuda.get_device_name(device)} ({capability}), CUDA {torch.version.cuda}, cuDNN {cudnn}"
+        name = torch.cuda.get_device_name(device)
+        yield f"{name} ({capability}), CUDA {torch.version.cuda}, cuDNN {cudnn}"
     else:
         yield "No GPU: Triton kernels are interpreted on the CPU"
     ranks = (

@@ -2,12 +2,13 @@
 
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from bench import compile as audit
-from seqfuse.kernels.offline import MachineCode
+from seqfuse.kernels.offline import Binary, MachineCode
 from seqfuse.kernels.tiles import KERNELS, Tile
 from tests.support import environment
 
@@ -51,13 +52,13 @@ GOOD = [
     ("opcodes", "faults"),
     [
         (GOOD, []),
-        ([*GOOD, "@P0 STL"], ["spills"]),
+        ([*GOOD, "STL"], ["spills"]),
         ([GOOD[0], "HMMA.16816.F32"], ["no HGMMA"]),
         ([*GOOD, GOOD[-1]], ["waits after every HGMMA"]),
         (GOOD[1:], ["loads not pipelined"]),
-        ([*GOOD, "@!P1 LDG.E.U16"], ["2-byte loads"]),
+        ([*GOOD, "LDG.E.U16"], ["2-byte loads"]),
     ],
 )
 def test_the_audit_notices_each_fault(opcodes, faults):
-    sass = "\n".join(f"  /*{16 * i:04x}*/   {opcode} R1, R2 ;" for i, opcode in enumerate(opcodes))
-    assert audit.faults(MachineCode("streaming_dq", Tile(64, 4), 99, 0, 0, sass)) == faults
+    binary = Binary("streaming_dq", Tile(64, 4), 0, b"")
+    assert audit.faults(MachineCode(binary, 99, 0, Counter(opcodes))) == faults

@@ -39,7 +39,7 @@ class Accesses:
 
 
 def watch_interpreter():
-    """Fail a launch that reaches outside its tensors, or in which two programs store one element."""
+    """Fail a launch that reaches outside its tensors, or whose programs store one element."""
     from triton.runtime import interpreter
 
     builder, executor = interpreter.InterpreterBuilder, interpreter.GridExecutor

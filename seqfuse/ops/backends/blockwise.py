@@ -103,6 +103,9 @@ class Blockwise:
                 scores.masked_fill_(~bias, -torch.inf)
             else:
                 scores.add_(bias)
+        if (ranges := self.spec.key_ranges) is not None and ranges.known is None:
+            lengths = ranges.lengths[self.rows.samples][block.batch, None, None, None]
+            scores.masked_fill_(self._numbers(block.keys) >= lengths, -torch.inf)
         if self.spec.causal:
             later = self._numbers(block.keys) > self._numbers(block.queries)[:, None]
             scores.masked_fill_(later, -torch.inf)

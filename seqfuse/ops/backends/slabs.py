@@ -48,9 +48,9 @@ class Slab(NamedTuple):
 def slabs(spec: Spec, samples: int, tokens: int) -> Iterator[Slab]:
     """Slabs of about `tokens` queries, and of at least one group, that cover every query once."""
     q_table, k_table = spec.groups.rows, spec.key_groups.rows
-    if spec.key_ranges is not None:
+    if spec.key_ranges is not None and spec.key_ranges.known is not None:
         start, packed = 0, spec.key_ranges.starts is not None
-        for sample, length in enumerate(spec.key_ranges.on_host()):
+        for sample, length in enumerate(spec.key_ranges.known):
             own = slice(sample, sample + 1)
             queries = Rows(own, 0, 1, spec.groups.longest, q_table)
             yield Slab(queries, Rows(slice(0, 1) if packed else own, start, 1, length, k_table))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 
 from seqfuse.layout.spec import Spec, SpecGrads
@@ -18,6 +19,8 @@ SLAB_ON_CPU, SLAB_ON_GPU = 1 << 17, 1 << 26
 
 class TorchBackend(Backend):
     def _attend(self, inputs: QKV, result: Attended, spec: Spec) -> None:
+        if (index := _unpacking(spec)) is not None:
+            inputs = inputs[0], inputs[1][0, index], inputs[2][0, index]
         for slab in _slabs(inputs[0], spec):
             rows = slab.queries
             if slab.keys.size == 0:
@@ -41,6 +44,10 @@ class TorchBackend(Backend):
         if spec.key_ranges is not None:  # some keys are in no slab
             grads[1].zero_()
             grads[2].zero_()
+        packed = grads[1:]
+        if (index := _unpacking(spec)) is not None:
+            inputs = inputs[0], inputs[1][0, index], inputs[2][0, index]
+            grads = grads[0], torch.empty_like(inputs[1]), torch.empty_like(inputs[2])
         for slab in _slabs(inputs[0], spec):
             rows, keys = slab
             if keys.size == 0:
@@ -57,6 +64,17 @@ class TorchBackend(Backend):
             rows.put(grads[0], q.backward(_by_token(dq, rows), sums.q_norm))
             keys.put(grads[1], k.backward(_by_token(dk, keys), sums.k_norm))
             keys.put(grads[2], _by_token(dv, keys))
+        if index is not None:
+            for total, grad in zip(packed, grads[1:], strict=True):
+                total[0].index_add_(0, index.flatten(), grad.flatten(0, 1))
+
+
+def _unpacking(spec: Spec) -> Tensor | None:
+    """Each sample's rows of packed keys, if their lengths are on a GPU and cannot be sliced by."""
+    ranges, keys = spec.key_ranges, spec.key_groups.longest
+    if ranges is None or ranges.starts is None or ranges.known is not None:
+        return None
+    return (ranges.starts[:, None] + torch.arange(keys, device=ranges.starts.device)) % keys
 
 
 def _slabs(q: Tensor, spec: Spec) -> Iterator[Slab]:
@@ -78,7 +96,10 @@ def _gather(inputs: QKV, spec: Spec, slab: Slab) -> tuple[Transformed, Transform
 def _fused_kernel(inputs: QKV, spec: Spec, backward: bool) -> sdpa.Kernel | None:
     # They are wrong for a row that a bias masks with a large finite number. With a single key,
     # they give q and k rounding noise for a gradient that is exactly zero.
-    if spec.bias is not None or spec.dropout is not None or inputs[1].shape[2] == 1:
+    masked = spec.bias is not None or (
+        spec.key_ranges is not None and spec.key_ranges.known is None
+    )
+    if masked or spec.dropout is not None or inputs[1].shape[2] == 1:
         return None
     return sdpa.kernel_for(inputs, spec.causal, spec.scale, backward)
 

@@ -56,7 +56,7 @@ class Strategy(ABC):
         sums: SpecGrads,
         meanwhile: Callable[[], None],
     ) -> None:
-        """Fill `dqkv`, and call `meanwhile` once, at the best time to hide a transfer."""
+        """Fill `dqkv`, and call `meanwhile` once on the caller's stream, to hide a transfer."""
 
 
 def extras_gradients(sums: SpecGrads, extras: Extras) -> list[Tensor | None]:

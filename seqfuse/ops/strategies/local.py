@@ -56,4 +56,5 @@ class Local(Strategy):
         result = Attended(attended, kept.stats.view(attended.shape[:3]))
         grads = split_qkv(dqkv)
         self.backend.attend_backward(inputs, result, Cotangents(dout), grads, self.spec, sums)
+        del dout
         meanwhile()
