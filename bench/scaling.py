@@ -5,9 +5,11 @@ import functools
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from unittest import mock
 
 import torch
 
+import seqfuse
 from bench import arguments, measure, record, saved
 from bench.contenders import Unavailable, on_backend
 from bench.problem import PASSES, Problem
@@ -141,7 +143,31 @@ def _overhead(device: torch.device, repeats: int) -> Iterator[Json]:
         if device.type == "cuda":
             yield _row(f"{what}, waits for the GPU", int(_synchronizes(steps[0])), "", 0)
 
-    return _each(f"repeated call on {TINY.tokens} tokens", [TINY], device, rows)
+    yield from _each(f"repeated call on {TINY.tokens} tokens", [TINY], device, rows)
+    if device.type == "cpu":
+        yield from _without_launches(device, repeats)
+
+
+def _without_launches(device: torch.device, repeats: int) -> Iterator[Json]:
+    """Our own Python on the `fused` backend, up to the point where Triton would take over."""
+    from seqfuse.kernels.launch import Launcher
+
+    layer, rope = TINY.layer(device, torch.float32), TINY.tables(device)
+    x = torch.zeros(TINY.shape, requires_grad=True)
+    steps: Steps = [
+        torch.no_grad()(lambda: layer(x, rope=rope)),
+        lambda: torch.autograd.grad(layer(x, rope=rope), [x, *layer.parameters()], x.detach()),
+    ]
+    with (
+        mock.patch.object(selection, "obstacle", lambda *_: None),
+        mock.patch.object(Launcher, "run", lambda *_: None),
+        seqfuse.use_backend("fused"),
+    ):
+        for step in steps:
+            step()
+        medians = _medians(steps, device, repeats)
+    for which, seconds in zip(PASSES, medians, strict=True):
+        yield _row(f"repeated call, fused, {which}, launches left out", round(1e6 * seconds), " µs")
 
 
 def _synchronizes(step: measure.Step) -> bool:

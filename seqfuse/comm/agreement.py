@@ -17,13 +17,14 @@ SIZES = 2  # every rank sends this many, whatever it called, so that the message
 
 
 def exchange_sizes(
-    group_name: str, sizes: Sequence[int], call: Mapping[str, object]
+    group_name: str, sizes: Sequence[int], call: Mapping[str, object], like: object
 ) -> list[tuple[int, ...]]:
     """For each of this rank's `sizes`, its value on every rank.
 
     Raises on every rank if one of them failed, or if an entry of `call` differs between them.
+    `like` is the call's input: NCCL must use its GPU, which need not be the current one.
     """
-    everyone, calls = _exchange(group_name, sizes, {k: str(v) for k, v in call.items()})
+    everyone, calls = _exchange(group_name, sizes, {k: str(v) for k, v in call.items()}, like)
     for rank, other in enumerate(calls):
         if "failed" in other:
             kind = TypeError if other["kind"] == "TypeError" else ValueError
@@ -38,33 +39,43 @@ def exchange_sizes(
     return [tuple(row[i] for row in everyone) for i in range(len(sizes))]
 
 
-def report_failure(group_name: str, error: Exception) -> None:
+def report_failure(group_name: str, error: Exception, like: object) -> None:
     """Take part in the size exchange that the other ranks are in, so that they raise `error`."""
     if dist.is_initialized():
-        _exchange(group_name, (), {"failed": str(error), "kind": type(error).__name__})
+        _exchange(group_name, (), {"failed": str(error), "kind": type(error).__name__}, like)
 
 
 def _exchange(
-    group_name: str, sizes: Sequence[int], call: dict[str, str]
+    group_name: str, sizes: Sequence[int], call: dict[str, str], like: object
 ) -> tuple[list[list[int]], list[dict[str, str]]]:
     """Every rank's sizes and, if they are not all the same, every rank's call."""
     group = by_name(group_name)
     ranks, text = group.size(), json.dumps(call).encode()
     digest = int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), signed=True)
     header = [*sizes, *[0] * (SIZES - len(sizes)), digest, len(text)]
-    flat = _from_everyone(group, header, [len(header)] * ranks)
+    device = _device(group, like)
+    flat = _from_everyone(group, header, [len(header)] * ranks, device)
     headers = [flat[rank * len(header) : (rank + 1) * len(header)] for rank in range(ranks)]
     if all(other[SIZES] == digest for other in headers):
         return headers, []
     lengths = [other[SIZES + 1] for other in headers]
-    texts = iter(_from_everyone(group, list(text), lengths))
+    texts = iter(_from_everyone(group, list(text), lengths, device))
     return headers, [json.loads(bytes(next(texts) for _ in range(n))) for n in lengths]
 
 
-def _from_everyone(group: dist.ProcessGroup, values: list[int], counts: list[int]) -> list[int]:
-    # On the CPU where the group can (as "cpu:gloo,cuda:nccl" does): that needs no device sync.
+def _device(group: dist.ProcessGroup, like: object) -> torch.device:
+    """The CPU where the group can use it (as "cpu:gloo,cuda:nccl" can): that needs no sync."""
     kinds = [pair.split(":")[0] for pair in dist.get_backend_config(group).split(",")]
-    device = "cpu" if "cpu" in kinds else kinds[0]
+    if "cpu" in kinds:
+        return torch.device("cpu")
+    if isinstance(like, torch.Tensor) and like.device.type in kinds:
+        return like.device
+    return torch.device(kinds[0])
+
+
+def _from_everyone(
+    group: dist.ProcessGroup, values: list[int], counts: list[int], device: torch.device
+) -> list[int]:
     sent = torch.tensor(values * len(counts), dtype=torch.int64, device=device)
     received = sent.new_empty(sum(counts))
     dist.all_to_all_single(received, sent, counts, [len(values)] * len(counts), group)

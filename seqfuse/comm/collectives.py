@@ -5,6 +5,7 @@ It is the only collective that takes uneven and empty pieces on both NCCL and gl
 
 import math
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from seqfuse.comm.group import Group, by_name, name_of, rank_and_size
 from seqfuse.layout.shards import chunk_sizes
 
 
-@torch.library.custom_op("seqfuse::all_to_all", mutates_args=())
+@torch.library.custom_op("seqfuse::all_to_all", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def all_to_all_rows(
     x: Tensor, send: Sequence[int], receive: Sequence[int], group: str, verify: bool
 ) -> Tensor:
@@ -25,7 +26,7 @@ def all_to_all_rows(
     `verify` first makes sure that all ranks hold the same shape.
     """
     if verify:
-        exchange_sizes(group, (), {"the shape of the shards": x.shape, "dtype": x.dtype})
+        exchange_sizes(group, (), {"the shape of the shards": x.shape, "dtype": x.dtype}, x)
     out = x.new_empty((sum(receive), *x.shape[1:]))
     row = math.prod(x.shape[1:])
     counts = [n * row for n in receive], [n * row for n in send]
@@ -170,10 +171,10 @@ def gather(x: Tensor, dim: int, group: Group = None, sizes: Sequence[int] | None
     try:
         dim = checked_axis(x, dim)
     except (TypeError, ValueError) as error:
-        report_failure(name, error)
+        report_failure(name, error, x)
         raise
     call = {"dim": dim, "the shape of x": shape_around(x.shape, dim), "the dtype of x": x.dtype}
-    return all_gather(x, dim, exchange_sizes(name, [x.shape[dim]], call)[0], name)
+    return all_gather(x, dim, exchange_sizes(name, [x.shape[dim]], call, x)[0], name)
 
 
 def shape_around(shape: Sequence[int], dim: int) -> str:
@@ -193,7 +194,7 @@ def checked_axis(x: Tensor, dim: int, name: str = "dim") -> int:
 
 def checked_sizes(sizes: Sequence[int], ranks: int, name: str = "sizes") -> tuple[int, ...]:
     if not isinstance(sizes, (list, tuple)) or not all(
-        isinstance(size, (int, torch.SymInt)) for size in sizes
+        isinstance(size, (int, torch.SymInt, Integral)) for size in sizes
     ):
         raise TypeError(f"{name} must be a list or tuple of ints, got {sizes!r}")
     if len(sizes) != ranks or any(size < 0 for size in sizes):

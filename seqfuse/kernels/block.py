@@ -66,7 +66,7 @@ def block_forward(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    for head in tl.range(0, heads, disable_licm=True):
+    for head in tl.range(0, heads, disable_licm=True, num_stages=1):
         tile = own_tile(tables, samples, groups, longest, head, ROWS)
         q, k, v = project_qkv(X, qkv_layer, wanted, how, tile.tokens, head, shape, PRECISION, STEP)
         tile = own_tile(tables, samples, groups, longest, head, ROWS)

@@ -22,7 +22,7 @@ from seqfuse.kernels.head import (
 )
 from seqfuse.kernels.language import device, dot, kernel, load_vector, rounded, zeros
 from seqfuse.kernels.launch import ceil_div, choose_tile, launch
-from seqfuse.kernels.operands import HeadShape, RopeTables, Strided, Transform, strided
+from seqfuse.kernels.operands import HeadShape, Strided, Transform, strided
 from seqfuse.kernels.tokens import Tokens, address, consecutive
 from seqfuse.layout.spec import Spec, SpecGrads
 
@@ -40,17 +40,15 @@ def inverse_rms(x: Head, eps: tl.tensor, tokens: Tokens, shape: HeadShape) -> tl
 
 
 @device
-def load_angles(rope: RopeTables, tokens: Tokens, head: tl.tensor, channel: tl.tensor) -> tl.tuple:
+def load_angles(how: Transform, tokens: Tokens, head: tl.tensor, channel: tl.tensor) -> tl.tuple:
     """(cos, sin) for one part of a head; channels that do not turn get (1, 0)."""
     entry = tokens.row
-    if rope.entries is not None:
-        entry = tl.load(rope.entries + entry, mask=tokens.valid, other=0)
-    rows, mask = (
-        Tokens(tokens.sample, entry, tokens.valid),
-        tokens.valid[:, None] & (channel < rope.WIDTH),
-    )
-    cos = tl.load(address(rope.cos, rows, head)[:, None] + channel, mask, 1.0)
-    return cos, tl.load(address(rope.sin, rows, head)[:, None] + channel, mask, 0.0)
+    if how.entries is not None:
+        entry = tl.load(how.entries + entry, mask=tokens.valid, other=0)
+    rows = Tokens(tokens.sample, entry, tokens.valid)
+    mask = tokens.valid[:, None] & (channel < how.rope.WIDTH)
+    cos = tl.load(address(how.rope.cos, rows, head)[:, None] + channel, mask, 1.0)
+    return cos, tl.load(address(how.rope.sin, rows, head)[:, None] + channel, mask, 0.0)
 
 
 @device
@@ -74,10 +72,10 @@ def halves_partner(
 
 
 @device
-def partner(x: Head, rope: RopeTables, shape: HeadShape, dtype: tl.constexpr) -> Head:
+def partner(x: Head, how: Transform, shape: HeadShape, dtype: tl.constexpr) -> Head:
     """Turn each pair (a, b) into (-b, a). Its transpose is its negative."""
-    if rope.HALVES:
-        out = [halves_partner(x, c, shape, rope.WIDTH // 2, dtype) for c in channels(shape)]
+    if how.HALVES:
+        out = [halves_partner(x, c, shape, how.rope.WIDTH // 2, dtype) for c in channels(shape)]
     else:
         out = [adjacent_partner(part) for part in x]
     return out
@@ -92,10 +90,10 @@ def transformed(
     if weight is not None:
         x = product(scaled(x, inverse_rms(x, how.eps, tokens, shape)), norm_weight(weight, shape))
     if how.rope is not None:
-        other, c = partner(x, how.rope, shape, raw[0].dtype), channels(shape)
+        other, c = partner(x, how, shape, raw[0].dtype), channels(shape)
         out: Head = ()
         for i in tl.static_range(len(x)):
-            cos, sin = load_angles(how.rope, tokens, head, c[i])
+            cos, sin = load_angles(how, tokens, head, c[i])
             out += (x[i] * cos + other[i] * sin,)
         x = out
     return narrow(x, raw[0].dtype)
@@ -122,9 +120,9 @@ def transform_gradient(
         across: Head = ()
         c = channels(shape)
         for i in tl.static_range(len(grad)):
-            cos, sin = load_angles(how.rope, tokens, head, c[i])
+            cos, sin = load_angles(how, tokens, head, c[i])
             straight, across = straight + (grad[i] * cos,), across + (-grad[i] * sin,)
-        grad = added(straight, partner(across, how.rope, shape, raw.data.dtype.element_ty))
+        grad = added(straight, partner(across, how, shape, raw.data.dtype.element_ty))
     if weight is not None:
         x, c = widen(load_head(raw, tokens, head, shape)), channels(shape)
         inverse = inverse_rms(x, how.eps, tokens, shape)

@@ -1,6 +1,7 @@
 """Tensors and tables as kernel arguments: a pointer with its strides, in one named tuple.
 
 Upper-case fields are compile-time constants. A field or operand that is None compiles to nothing.
+Triton 3.6 needs a nested tuple to hold no None, and to be followed by a constant or a None.
 """
 
 import functools
@@ -99,9 +100,7 @@ def key_tables(spec: Spec) -> GroupTables:
 class RopeTables(NamedTuple):
     cos: Any
     sin: Any
-    entries: Any
     WIDTH: Any
-    HALVES: Any
 
 
 class Transform(NamedTuple):
@@ -111,15 +110,18 @@ class Transform(NamedTuple):
     k_norm: Any
     eps: Any
     rope: Any
+    entries: Any  # of the rope tables
+    HALVES: Any
 
 
 def transform(spec: Spec) -> Transform:
-    rope = None
+    rope = entries = None
     if (rotary := spec.rotary) is not None:
-        width, halves = constant(rotary.cos.shape[-1]), constant(int(rotary.halves))
-        rope = RopeTables(strided(rotary.cos), strided(rotary.sin), rotary.entries, width, halves)
+        rope = RopeTables(strided(rotary.cos), strided(rotary.sin), constant(rotary.cos.shape[-1]))
+        entries = rotary.entries
+    halves = constant(int(rotary is not None and rotary.halves))
     q_norm, k_norm = (None if w is None else w.contiguous() for w in (spec.q_norm, spec.k_norm))
-    return Transform(q_norm, k_norm, float(spec.norm_eps), rope)
+    return Transform(q_norm, k_norm, float(spec.norm_eps), rope, entries, halves)
 
 
 class Bias(NamedTuple):

@@ -40,7 +40,7 @@ from seqfuse.kernels.operands import (
     strided,
 )
 from seqfuse.kernels.tiles import Tile
-from seqfuse.kernels.tokens import Packed, address, packed_afresh, packed_groups
+from seqfuse.kernels.tokens import Packed, Tokens, address, packed_afresh, packed_groups
 from seqfuse.layout.groups import Groups
 from seqfuse.layout.spec import Spec, SpecGrads
 
@@ -49,6 +49,16 @@ from seqfuse.layout.spec import Spec, SpecGrads
 def as_columns(x: tl.tensor) -> tl.tensor:
     """A 32-bit value per token, [1, ROWS]. Each thread would work out 32 of them for itself."""
     return opaque(x.to(tl.int32, bitcast=True)).to(x.dtype, bitcast=True)[None, :]
+
+
+@device
+def as_keys(tile: Packed, masks: PackedMasks) -> Tokens:
+    """The tile's tokens without those beyond `key_lengths`, where k and v may hold anything."""
+    tokens = tile.tokens
+    if masks.key_lengths is not None:
+        lengths = tl.load(masks.key_lengths + tokens.sample, tokens.valid, 0)
+        tokens = Tokens(tokens.sample, tokens.row, tokens.valid & (tile.index < lengths))
+    return tokens
 
 
 @device
@@ -136,10 +146,10 @@ def short_forward(
 ) -> None:
     head = tl.program_id(0) % heads
     tile = packed_groups(tables, tl.program_id(0) // heads, samples, groups, longest, ROWS)
-    tokens = tile.tokens
+    tokens, keys = tile.tokens, as_keys(tile, masks)
     q = transformed(load_head(Q, tokens, head, shape), how.q_norm, how, tokens, head, shape)
-    k = transformed(load_head(K, tokens, head, shape), how.k_norm, how, tokens, head, shape)
-    v = load_head(V, tokens, head, shape)
+    k = transformed(load_head(K, keys, head, shape), how.k_norm, how, keys, head, shape)
+    v = load_head(V, keys, head, shape)
     attend_packed(q, k, v, out, lse, tile, head, masks, shape, scale, PRECISION)
 
 
@@ -170,11 +180,12 @@ def short_backward(
     """The whole softmax is at hand, so neither the output nor the log-sum-exp is read."""
     head, number = tl.program_id(0) % heads, tl.program_id(0) // heads
     # Three stages, which share no address and are kept apart by branches: merged, they spill.
-    tokens = packed_groups(tables, number, samples, groups, longest, ROWS).tokens
-    q, k = load_head(Q, tokens, head, shape), load_head(K, tokens, head, shape)
+    tile = packed_groups(tables, number, samples, groups, longest, ROWS)
+    tokens, keys = tile.tokens, as_keys(tile, masks)
+    q, k = load_head(Q, tokens, head, shape), load_head(K, keys, head, shape)
     if hidden_zero(head) == 0:
         q = transformed(q, how.q_norm, how, tokens, head, shape)
-        k = transformed(k, how.k_norm, how, tokens, head, shape)
+        k = transformed(k, how.k_norm, how, keys, head, shape)
 
     tile = packed_afresh(tables, number, samples, groups, longest, head, ROWS)
     tokens, zero = tile.tokens, zero_head(shape, ROWS)
@@ -184,7 +195,7 @@ def short_backward(
     do = load_head(dO, tokens, head, shape)
     dv = accumulate(zero, tl.trans(dropped(p, tile, head, masks.drop)), do, PRECISION)
     store_head(dV, tokens, head, shape, [undropped(part, masks.drop) for part in dv])
-    dp = all_dots(do, load_head(V, tokens, head, shape), PRECISION)
+    dp = all_dots(do, load_head(V, as_keys(tile, masks), head, shape), PRECISION)
     dp = undropped(dropped(dp, tile, head, masks.drop), masks.drop)
     delta = tl.sum(p * dp, 1)
     if dlse is not None:

@@ -73,7 +73,12 @@ def shared_bytes(arch: int) -> int:
 
 def default_tile(problem: Problem) -> Tile:
     """The tile that ships with the package."""
-    return _RULES[problem.kernel](problem)
+    tile = _RULES[problem.kernel](problem)
+    if shared_bytes(problem.arch) == SMALLEST_SHARED_BYTES and not problem.kernel.startswith(
+        "stream"
+    ):
+        tile = replace(tile, stages=min(tile.stages, 3))
+    return tile
 
 
 def candidates(problem: Problem) -> list[Tile]:
@@ -104,6 +109,11 @@ def _width(problem: Problem) -> int:
     return sum(head_parts(problem.head_dim))
 
 
+def _operands_in_registers(problem: Problem) -> bool:
+    """Hopper's and Blackwell's matrix units read shared memory; the others need more registers."""
+    return not 90 <= problem.arch < 120
+
+
 def _norm_rope(problem: Problem) -> Tile:
     return Tile(rows=32, warps=4 if _width(problem) <= 128 else 8)
 
@@ -131,6 +141,8 @@ def _short_backward(problem: Problem) -> Tile:
 def _block(problem: Problem) -> Tile:
     if problem.itemsize == 4:
         return Tile(_packed_rows(problem, 3, 0), warps=8, step=32, stages=2, columns=64)
+    if _operands_in_registers(problem):
+        return Tile(_packed_rows(problem, 3, 0), warps=8, step=32, stages=4, columns=128)
     rows = _packed_rows(replace(problem, length=128), heads=3, squares=0)
     return Tile(rows, warps=8, step=64, stages=4, columns=128)
 
@@ -157,6 +169,7 @@ def _streaming(problem: Problem, step: int, warps: int = 8) -> Tile:
     if width > 128:
         return Tile(rows=64, warps=8, step=32, stages=2)
     stages = 5 if problem.indirect else 3  # a load through a table takes two more
+    step = 32 if _operands_in_registers(problem) else step
     if problem.length <= 64:
         return Tile(rows=64, warps=4, step=step, stages=stages)
     return Tile(rows=128, warps=warps, step=step, stages=stages)

@@ -4,9 +4,11 @@ import functools
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch import Tensor
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -18,6 +20,19 @@ ENTRY_BYTES = 4096
 def capturing() -> bool:
     """Whether a CUDA graph is being recorded."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def lasting(table: Tensor, device: torch.device) -> Tensor:
+    """An int32 copy on `device`, fit to be cached.
+
+    Inductor's CUDA graphs send this thread's allocations to a pool of their own, and refuse any
+    that outlive the call. So the copy is made on another thread.
+    """
+    table = table.int().contiguous()
+    if device.type != "cuda":
+        return table.to(device)
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(table.to, device).result()
 
 
 class Cache:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from seqfuse.layout.cache import cached
+from seqfuse.layout.cache import cached, lasting
 from seqfuse.layout.shards import Grid
 
 
@@ -74,8 +74,8 @@ def token_groups(
     offsets = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
     return Groups(
         tuple(runs),
-        None if torch.equal(rows, everything) else rows.to(device, torch.int32),
-        None if len(runs) == 1 else offsets.to(device, torch.int32),
+        None if torch.equal(rows, everything) else lasting(rows, device),
+        None if len(runs) == 1 else lasting(offsets, device),
     )
 
 

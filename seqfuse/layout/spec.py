@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from seqfuse.layout.cache import cached, capturing
+from seqfuse.layout.cache import cached, capturing, lasting
 from seqfuse.layout.groups import Groups
 from seqfuse.layout.shards import Grid
 
@@ -38,7 +38,7 @@ class Rotary:
 @cached
 def _entries(grid: Grid, table_grid: tuple[int, ...], device: torch.device) -> Tensor:
     entries = torch.arange(math.prod(table_grid), dtype=torch.int32, device="cpu")
-    return grid.in_memory_order(entries.view(table_grid)).contiguous().to(device)
+    return lasting(grid.in_memory_order(entries.view(table_grid)), device)
 
 
 @dataclass(frozen=True, eq=False)

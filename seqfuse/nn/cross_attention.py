@@ -58,7 +58,8 @@ class CrossAttention(nn.Module):
             lengths: how many rows each sample attends to: its first ones, or, when packed, the
                 next ones. A context with one sample counts as packed. None is all L rows.
         """
-        return self.attend(x, context, lengths, self.dropout, ("context", "lengths"))
+        dropout = self.dropout if self.training else 0.0
+        return self.attend(x, context, lengths, dropout, ("context", "lengths"))
 
     def attend(
         self,
@@ -83,7 +84,6 @@ class CrossAttention(nn.Module):
         q = torch.unflatten(self.q_linear(x), -1, (self.num_heads, self.head_dim))
         kv = torch.unflatten(self.kv_linear(context), -1, (2, self.num_heads, self.head_dim))
         k, v = kv.unbind(-3)
-        dropout = dropout if self.training else 0.0
         request = api.Request(key_lengths=lengths, packed=packed, dropout_p=dropout)
         y: Tensor = self.proj(api.attend(q, k, v, request)[0].flatten(-2))
         return y

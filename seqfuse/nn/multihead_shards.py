@@ -74,7 +74,9 @@ _together.register_autograd(lambda ctx, first, second: _together(first, second))
 
 
 # An op, so that compiled code exchanges on each call and takes shards of any length.
-@torch.library.custom_op("seqfuse::shard_lengths", mutates_args=())
+@torch.library.custom_op(
+    "seqfuse::shard_lengths", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
 def _lengths(
     query: Tensor,
     key: Tensor,
@@ -94,7 +96,7 @@ def _lengths(
         call[name] = f"{x.dtype} {shape_around(x.shape, 1)}"
     for name, mask in (("attn_mask", attn_mask), ("key_padding_mask", padding)):
         call[name] = None if mask is None else f"{mask.dtype} {list(mask.shape)}"
-    queries, keys = exchange_sizes(group, (query.shape[1], key.shape[1]), call)
+    queries, keys = exchange_sizes(group, (query.shape[1], key.shape[1]), call, query)
     scores = query.shape[0], heads, sum(queries), sum(keys)
     multihead_checks.mask_shapes(attn_mask, padding, scores, batched)
     return torch.tensor([*queries, *keys, sum(keys)], dtype=torch.int64, device="cpu")

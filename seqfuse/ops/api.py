@@ -153,7 +153,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, request: Request) -> tuple[Tensor, T
         if request.parallel is not None and request.parallel.dim > k.dim() - 3:
             raise ValueError(f"k {tuple(k.shape)} has no grid axis {request.parallel.dim} to shard")
     except (TypeError, ValueError) as error:
-        share_failure(request, error)
+        share_failure(request, error, q)
         raise
     out, lse = attention_op.OP((q, k, v), extras, options)[:2]
     return out, lse
@@ -183,17 +183,17 @@ def attend_block(
             checks.rope(request.rope, x, head_dim, shared_keys=False)
         extras, options = _checked(request, (x, *qkv, *out), x.shape[1:-1], heads, head_dim)
     except (TypeError, ValueError) as error:
-        share_failure(request, error)
+        share_failure(request, error, x)
         raise
     return block_op.OP((x, *qkv, *out), extras, options)[0]
 
 
-def share_failure(request: Request, error: Exception) -> None:
+def share_failure(request: Request, error: Exception, like: object) -> None:
     """Make the other ranks raise `error` too, if they are about to exchange sizes."""
     parallel = request.parallel
     exchanging = isinstance(parallel, SequenceParallel) and request.shard_sizes is None
     if exchanging and parallel is not None and not torch.compiler.is_compiling():
-        report_failure(parallel.group_name, error)
+        report_failure(parallel.group_name, error, like)
 
 
 def _checked(
@@ -224,8 +224,8 @@ def _checked(
     group = checks.sharding(parallel, request.shard_sizes, grid)
     options = Options(
         heads=heads,
-        window=request.window,
-        shift=request.shift,
+        window=checks.frozen(request.window),
+        shift=checks.frozen(request.shift),
         causal=request.causal,
         scale=None if request.scale is None else checks.number("scale", request.scale),
         norm_eps=checks.number("norm_eps", request.norm_eps, 0),
@@ -237,7 +237,7 @@ def _checked(
         dim=1 if parallel is None else parallel.dim,
         strategy="auto" if parallel is None else parallel.strategy,
         chunks=None if parallel is None else parallel.chunks,
-        shard_sizes=request.shard_sizes,
+        shard_sizes=checks.frozen(request.shard_sizes),
         backend=selection.requested(),
         save=training or torch.compiler.is_exporting(),
     )

@@ -82,7 +82,7 @@ def agree(
     exchanging = options.group is not None and options.shard_sizes is None
     if error is not None:
         if exchanging and options.group is not None:
-            report_failure(options.group, error)
+            report_failure(options.group, error, like)
         raise error
     if not exchanging or options.group is None:
         return None
@@ -100,7 +100,7 @@ def agree(
     if extras.key_lengths is not None and extras.key_lengths.device.type == "cpu":
         call["key_lengths"] = extras.key_lengths.tolist()
     own = shapes.grid[options.dim - 1], shapes.key_grid[options.dim - 1]
-    queries, keys = exchange_sizes(options.group, own, call)
+    queries, keys = exchange_sizes(options.group, own, call, like)
     return queries, keys
 
 

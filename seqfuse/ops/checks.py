@@ -5,6 +5,7 @@ They run under Dynamo too, so a message is formatted only once its check has fai
 
 import math
 from collections.abc import Sequence
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
@@ -18,7 +19,14 @@ INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 def is_int(value: object) -> bool:
-    return isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool)
+    return isinstance(value, (int, torch.SymInt, Integral)) and not isinstance(value, bool)
+
+
+def frozen(values: Sequence[int] | None) -> tuple[int, ...] | None:
+    """A copy for backward, which the caller cannot change in the meantime."""
+    if values is None:
+        return None
+    return tuple(n if isinstance(n, (int, torch.SymInt)) else int(n) for n in values)
 
 
 def positive_int(name: str, value: int) -> None:
@@ -42,11 +50,12 @@ def flag(name: str, value: bool) -> None:
 
 
 def number(name: str, value: float, low: float = -math.inf, high: float = math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, (int, float, torch.SymFloat)):
+    if isinstance(value, bool) or not isinstance(value, (int, float, torch.SymFloat, Real)):
         raise TypeError(f"{name} must be a number, got {value!r}")
+    value = float(value)
     if not (low <= value <= high and -1e308 < value < 1e308):
         raise ValueError(f"{name} must be finite and within [{low}, {high}], got {value}")
-    return float(value)
+    return value
 
 
 def tensor(name: str, value: Tensor, like: Tensor | None = None, same_dtype: bool = True) -> None:

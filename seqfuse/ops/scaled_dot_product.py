@@ -61,6 +61,8 @@ def scaled_dot_product_attention(
 
     # The op has one head size. Zero channels change no score, and give outputs that we cut off.
     head_dim = max(width, outputs, 1)
+    if isinstance(scale, Tensor) and scale.dim() == 0 and not scale.requires_grad:  # as torch does
+        scale = float(scale)
     if scale is None and head_dim != width:
         scale = 1 / math.sqrt(max(width, 1))
     tensors = [

@@ -21,7 +21,9 @@ def compare_with_serial(serial, parallel, inputs, dim, loss, limits):
     opensora.set_sequence_parallel_group(group)
     parallel.load_state_dict(serial.state_dict())
     results = []
-    for module in (parallel.to(DEVICE), serial.to(DEVICE)):
+    # Every rank ends with the same gathered results, so a large case is compared on one only.
+    compares = dist.get_rank() == 0 or inputs[0].numel() < 10**7
+    for module in (parallel.to(DEVICE), serial.to(DEVICE))[: 1 + compares]:
         x, *others = leaves = [t.to(DEVICE, copy=True).requires_grad_() for t in inputs]
         if module is parallel:
             x = opensora.split_forward_gather_backward(x, group, dim, "down")
@@ -35,6 +37,8 @@ def compare_with_serial(serial, parallel, inputs, dim, loss, limits):
         if module is parallel:
             average_gradients(module)
         results.append((y.detach(), [t.grad for t in (*leaves, *module.parameters())]))
+    if not compares:
+        return
     torch.testing.assert_close(results[0][0], results[1][0], rtol=1e-5, atol=1e-6)
     for got, expected in zip(results[0][1], results[1][1], strict=True):
         # A random cotangent gives large sums, so there the error is measured against their size.

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 
 import torch
 
@@ -22,7 +23,7 @@ def lengths():
             seqfuse.attention(q, q, q)
 
 
-def variants():
+def variants(few=False):
     """The property tests' cases, and the extremes of head size in each dtype."""
     from tests.support.cases import DTYPES, Case, draw
 
@@ -33,6 +34,14 @@ def variants():
             for length in (128, 300):
                 rope = "halves" if head_dim > 1 else None
                 cases.append(Case((length,), head_dim=head_dim, dtype=dtype, norm=True, rope=rope))
+    if few:  # rope with and without a norm and an index, on layers whose projection has one step
+        small = Case((5, 4), dtype=torch.float16, window=(-1, 1), rope="adjacent")
+        cases = [
+            small,
+            replace(small, rope_shape=(5, 1, 1, 8)),
+            replace(small, rope="halves", norm=True),
+        ]
+        cases += [replace(small, window=None, causal=True)]
     for index, case in enumerate(cases):
         options = case.options()
         if case.rope:
@@ -59,5 +68,7 @@ def variants():
 if __name__ == "__main__":
     which, arch = sys.argv[1], int(sys.argv[2]) if sys.argv[2:] else 90
     with compiling(Compiler(arch)) as codes, launches.real_ops_on_meta():
-        {"models": models, "lengths": lengths, "variants": variants}[which]()
+        {"models": models, "lengths": lengths, "variants": variants, "few": lambda: variants(True)}[
+            which
+        ]()
     print(len(set(codes)) if which == "lengths" else " ".join({code.kernel for code in codes}))

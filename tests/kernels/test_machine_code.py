@@ -29,6 +29,10 @@ def test_every_kernel_compiles_for_sm_90_at_width_1152():
     assert set(kernels) == set(KERNELS)
 
 
+def test_small_layers_with_options_compile():
+    assert "block_forward" in python("-m", "tests.kernels.compile_cases", "few")
+
+
 def test_token_counts_cause_few_compilations():
     assert int(python("-m", "tests.kernels.compile_cases", "lengths")) <= 3
 

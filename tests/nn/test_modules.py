@@ -156,19 +156,18 @@ def test_cross_attention_refusals(name, context, lengths):
 
 
 def whole_model_gradients():
-    """With layers before and after the sharded region, the mean over ranks is the gradient."""
+    """With layers before and after the sharded region, DDP's mean is the gradient."""
     layers = torch.nn.Linear(32, 32), layer_for(CASE), torch.nn.Linear(32, 3)
     single = torch.nn.Sequential(*layers).to(DEVICE)
     model, x = copy.deepcopy(single), CASE.block()["x"]
     model[1].parallel = seqfuse.SequenceParallel(dim=2)
 
-    def parallel(x):
-        return model[2](seqfuse.gather(model[1](seqfuse.split(model[0](x), 2)), 2))
-
+    model[1].register_forward_pre_hook(lambda _, inputs: seqfuse.split(inputs[0], 2))
+    model[1].register_forward_hook(lambda _, inputs, y: seqfuse.gather(y, 2))
+    wrapped = torch.nn.parallel.DistributedDataParallel(model)
     torch.testing.assert_close(
-        evaluate(parallel, {"x": x}), evaluate(lambda x: single(x), {"x": x})
+        *(evaluate(lambda x, m=m: m(x), {"x": x}) for m in (wrapped, single))
     )
-    average_gradients(model)
     grads = [[p.grad for p in m.parameters()] for m in (model, single)]
     torch.testing.assert_close(*grads)
 

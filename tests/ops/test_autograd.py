@@ -1,5 +1,6 @@
 """How the ops behave under autograd, autocast and checkpointing, and what they keep."""
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -50,6 +51,14 @@ def test_inference_then_training_twice(grid, backend):
     once = x.grad.clone()
     y.sum().backward()
     torch.testing.assert_close(x.grad, 2 * once)
+
+
+def test_options_may_be_numpy_numbers_and_lists_that_change_later():
+    q, window = CASE.qkv()["q"].requires_grad_(), [np.int64(3), 2]
+    out = seqfuse.attention(q, q, q, window=window, scale=np.float32(0.5))
+    window[0] = 1
+    expected = seqfuse.attention(q, q, q, window=(3, 2), scale=0.5)
+    assert torch.equal(*(torch.autograd.grad(y.square().sum(), q)[0] for y in (out, expected)))
 
 
 def test_the_output_may_be_changed_in_place():

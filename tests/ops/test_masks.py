@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -67,6 +68,17 @@ def test_a_bias_past_two_to_the_31(length):
         bias = torch.empty(0, dtype=case.dtype, device=DEVICE)
         bias.set_(storage, 0, (3, length, length), strides).copy_(case.random(3, length, length))
         check_attention(case, "triton", bias=bias)
+
+
+@backends
+@short_and_long
+def test_keys_beyond_their_length_may_hold_anything(length, backend):
+    tensors = Case((length,), heads=1).qkv()
+    with seqfuse.use_backend(backend):
+        results = [evaluate(partial(seqfuse.attention, key_lengths=[5, length]), tensors)]
+        tensors["k"][0, 5:] = tensors["v"][0, 5:] = torch.nan
+        results.append(evaluate(partial(seqfuse.attention, key_lengths=[5, length]), tensors))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 def test_masks_keep_short_groups_in_one_launch(launches):

@@ -9,10 +9,11 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-from tests.support import environment
+from tests.support import ON_GPU, environment
 
 TIMEOUT = 900
-_context = multiprocessing.get_context("forkserver")
+# A process that has looked for a GPU cannot be forked.
+_context = multiprocessing.get_context("spawn" if ON_GPU else "forkserver")
 _context.set_forkserver_preload(["tests.support", "torch._dynamo", "seqfuse"])
 _pools = {}
 

@@ -26,7 +26,8 @@ class MultiHeadCrossAttention(CrossAttention):
         self, x: Tensor, cond: Tensor, mask: Tensor | Sequence[int] | None = None
     ) -> Tensor:
         """`mask` holds each sample's number of rows in `cond`, which is packed or `[B, L, C]`."""
-        y: Tensor = self.proj_drop(self.attend(x, cond, mask, self.attn_drop.p, ("cond", "mask")))
+        dropout = self.attn_drop.p if self.attn_drop.training else 0.0
+        y: Tensor = self.proj_drop(self.attend(x, cond, mask, dropout, ("cond", "mask")))
         return y
 
 
