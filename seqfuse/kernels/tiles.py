@@ -40,7 +40,7 @@ class Problem:
     arch: int  # compute capability: 90 is an H100
     itemsize: int
     head_dim: int  # 0 for the plain projection
-    length: int  # the longest group, as a power of two
+    length: int  # the longest group, as a power of two; for the plain projection, see `_linear`
     indirect: bool  # whether the loop loads through a row table
     bias_itemsize: int  # 0 without a bias
     dropout: bool
@@ -74,9 +74,8 @@ def shared_bytes(arch: int) -> int:
 def default_tile(problem: Problem) -> Tile:
     """The tile that ships with the package."""
     tile = _RULES[problem.kernel](problem)
-    if shared_bytes(problem.arch) == SMALLEST_SHARED_BYTES and not problem.kernel.startswith(
-        "stream"
-    ):
+    cramped = shared_bytes(problem.arch) == SMALLEST_SHARED_BYTES
+    if cramped and not problem.kernel.startswith("streaming"):  # four stages of a projection
         tile = replace(tile, stages=min(tile.stages, 3))
     return tile
 
@@ -121,9 +120,8 @@ def _norm_rope(problem: Problem) -> Tile:
 def _packed_rows(problem: Problem, heads: int, squares: int) -> int:
     """Rows enough for the longest group, if so many heads and score tiles fit shared memory."""
     rows = min(max(problem.length, 64 if problem.itemsize == 2 else 32), 128)
-    while problem.itemsize * rows * (heads * _width(problem) + squares * rows) > shared_bytes(
-        problem.arch
-    ):
+    room = shared_bytes(problem.arch) // problem.itemsize
+    while rows * (heads * _width(problem) + squares * rows) > room:
         rows //= 2
     return rows
 
@@ -177,11 +175,8 @@ def _streaming(problem: Problem, step: int, warps: int = 8) -> Tile:
 
 def _streaming_forward(problem: Problem) -> Tile:
     """With 4 warps two programs share a processor, so one's softmax overlaps the other's dots."""
-    return _streaming(
-        problem,
-        64,
-        warps=4 if _width(problem) <= 80 and not (problem.bias_itemsize or problem.dropout) else 8,
-    )
+    roomy = _width(problem) <= 80 and not (problem.bias_itemsize or problem.dropout)
+    return _streaming(problem, 64, warps=4 if roomy else 8)
 
 
 def _streaming_dkdv(problem: Problem) -> Tile:

@@ -112,7 +112,7 @@ def read(path: Path) -> dict[str, Tuned]:
         raise ValueError("it is not a seqfuse tuning file")
     if document.get("version") != VERSION:
         raise ValueError(
-            f"it has version {document.get('version')}, and this seqfuse reads {VERSION}"
+            f"it has version {document.get('version')!r}, and this seqfuse reads {VERSION}"
         )
     try:
         return {name: _tables(tables) for name, tables in document["devices"].items()}

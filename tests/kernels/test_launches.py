@@ -75,6 +75,16 @@ def test_offsets_past_two_to_the_31(axis, length):
         check_block(replace(case, width=8), "fused", x=far[:, :, 0])
 
 
+@pytest.mark.parametrize(("setting", "expected"), [("high", "tf32"), ("highest", "ieee")])
+def test_float32_dots_follow_torch(setting, expected):
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(setting)
+    try:
+        assert launch.precision(torch.empty(0, device="meta")) == expected
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
 def test_a_tile_that_does_not_fit_gives_way():
     tried = []
 

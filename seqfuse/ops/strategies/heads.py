@@ -87,10 +87,8 @@ class Heads(Strategy):
         sums.add_(lanes[1])
 
     def block(self, x: Tensor, weights: Weights) -> tuple[Tensor, Tensor, Kept]:
-        result, kept = (
-            new_block_result(x, weights, self.call.options.heads, False),
-            self._new_kept(x),
-        )
+        result = new_block_result(x, weights, self.call.options.heads, qkv=False)
+        kept = self._new_kept(x)
         qkv, out, lse = self._wires(kept, packed=True)
         rows, attended, y = _token_major(x), one_piece(result.out)[0], one_piece(result.y)
         cut = self.chunks[-1].first * self.head_dim  # the columns of all chunks but the last
