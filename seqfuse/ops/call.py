@@ -79,12 +79,12 @@ def agree(
     if options.group is not None and options.return_lse and options.save:  # it always travels
         masked = masked or "a gradient for the log-sum-exp"
     error = selection.obstacle(options.backend, like, shapes.head_dim, masked)
-    exchanging = options.group is not None and options.shard_sizes is None
+    peers = options.group if options.shard_sizes is None else None  # who awaits our sizes
     if error is not None:
-        if exchanging and options.group is not None:
-            report_failure(options.group, error, like)
+        if peers is not None:
+            report_failure(peers, error, like)
         raise error
-    if not exchanging or options.group is None:
+    if peers is None:
         return None
 
     call: dict[str, object] = {
@@ -100,7 +100,7 @@ def agree(
     if extras.key_lengths is not None and extras.key_lengths.device.type == "cpu":
         call["key_lengths"] = extras.key_lengths.tolist()
     own = shapes.grid[options.dim - 1], shapes.key_grid[options.dim - 1]
-    queries, keys = exchange_sizes(options.group, own, call, like)
+    queries, keys = exchange_sizes(peers, own, call, like)
     return queries, keys
 
 

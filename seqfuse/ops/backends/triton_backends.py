@@ -115,9 +115,9 @@ class FusedBackend(TritonBackend):
 
         if save:
             raw_q, raw_k, v = split_qkv(result.qkv)
+            raw = raw_q, raw_k
         else:
-            v = torch.empty_like(result.out)
-        raw = (raw_q, raw_k) if save else None
+            raw, v = None, torch.empty_like(result.out)
         q, k = torch.empty_like(result.out), torch.empty_like(result.out)
         qkv.forward(x, *first, raw, (q, k, v), spec)
         self.attend((q, k, v), Attended(result.out, result.lse), spec.without_transforms())
