@@ -10,18 +10,6 @@ from typing import NamedTuple
 from seqfuse.layout.cache import cached
 
 
-class Link(NamedTuple):
-    """How finely it pays to cut an exchange."""
-
-    most_chunks: int
-    least_bytes: int  # that a rank sends per chunk; below this, latency dominates
-
-
-# More chunks hide more of a slow link. On a fast one they only make the kernels smaller.
-FAST_LINK = Link(most_chunks=4, least_bytes=8 << 20)
-SLOW_LINK = Link(most_chunks=8, least_bytes=256 << 10)
-
-
 class Block(NamedTuple):
     """`ranks` neighbouring ranks that get equal shares of the consecutive `heads`."""
 
@@ -66,7 +54,3 @@ def plan_heads(heads: int, ranks: int, chunks: int) -> tuple[Chunk, ...]:
         Chunk(first, tuple(heads_on_rank(end - first, rank, ranks) for rank in range(ranks)))
         for first, end in itertools.pairwise(cuts)
     )
-
-
-def default_chunks(bytes_per_rank: int, link: Link) -> int:
-    return max(1, min(link.most_chunks, bytes_per_rank // link.least_bytes))

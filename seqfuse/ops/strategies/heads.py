@@ -6,13 +6,13 @@ Heads travel in chunks, so that one chunk's transfer hides behind another's comp
 
 from collections.abc import Callable, Sequence
 
-import torch.distributed as dist
 from torch import Tensor
 
 from seqfuse.comm import executor
 from seqfuse.comm.group import by_name
+from seqfuse.comm.links import default_chunks, link_for
 from seqfuse.comm.pipeline import RoundTrip, lane_of, schedule
-from seqfuse.comm.plan import FAST_LINK, SLOW_LINK, default_chunks, heads_on_rank, plan_heads
+from seqfuse.comm.plan import heads_on_rank, plan_heads
 from seqfuse.comm.wire import Route, Wire
 from seqfuse.layout.spec import SpecGrads, wide
 from seqfuse.ops.backends.base import (
@@ -38,7 +38,7 @@ class Heads(Strategy):
         rank, ranks = self.group.rank(), self.group.size()
         self.head_dim, self.sharing = shapes.head_dim, options.heads // shapes.key_heads
         per_rank = 4 * shapes.samples * call.grid.tokens * options.heads * self.head_dim // ranks
-        link = FAST_LINK if "nccl" in dist.get_backend_config(self.group) else SLOW_LINK
+        link = link_for(self.group)
         depth = options.chunks or default_chunks(per_rank * call.itemsize, link)
         self.chunks = plan_heads(shapes.key_heads, ranks, depth)
         self.route = Route(self.chunks, rank, shapes.samples, call.grid.shard_tokens)
