@@ -9,9 +9,9 @@ import torch
 def add_common(parser: argparse.ArgumentParser, out: str) -> None:
     default = "cuda" if torch.cuda.is_available() else "cpu"
     parser.add_argument("--device", type=_device, default=default, help="cpu or cuda")
-    parser.add_argument("--threads", type=_positive, default=1, help="of the CPU (default: 1)")
+    parser.add_argument("--threads", type=positive, default=1, help="of the CPU (default: 1)")
     parser.add_argument(
-        "--repeats", type=_positive, help="timed rounds (default: 5 on a CPU, 15 on a GPU)"
+        "--repeats", type=positive, help="timed rounds (default: 5 on a CPU, 15 on a GPU)"
     )
     parser.add_argument("--out", type=Path, default=Path(out), help=f"default: {out}")
 
@@ -28,7 +28,7 @@ def _device(text: str) -> torch.device:
     return torch.device("cuda:0" if text == "cuda" else "cpu")
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
     return int(text)

@@ -19,6 +19,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +37,7 @@ K = TypeVar("K")
 T = TypeVar("T")
 
 TIMEOUT = datetime.timedelta(minutes=10)
+LATEST_ACKNOWLEDGEMENT = 0.25  # seconds; Linux holds one back for up to 0.2
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class Link:
     ranks: int
     device: torch.device
     loopback: Loopback | None  # None on NCCL, where there is no rate to set and no counter
+    store: Any  # in a file, so that using it sends nothing
 
     def barrier(self) -> None:
         self.largest(0.0)
@@ -65,8 +68,11 @@ class Link:
         if not 1 <= rate < math.inf:
             raise ValueError(f"rate must be at least 1 byte per second and finite, got {rate}")
         loopback = self._emulated("set a rate")
-        self._on_one_rank(lambda: loopback.set_rate(rate))
+        self.barrier()
+        if self.rank == 0:
+            loopback.set_rate(rate)
         try:
+            self.barrier()
             yield
             self.barrier()
         finally:
@@ -75,11 +81,17 @@ class Link:
         self.barrier()
 
     def bytes_sent(self, step: Step) -> int:
-        """By all ranks together during `step`, with headers, and a few kB for two barriers."""
+        """By all ranks together during `step`, with TCP's headers and acknowledgements."""
         loopback = self._emulated("count bytes")
-        before = self._on_one_rank(loopback.sent)
+        self._meet_silently()
+        time.sleep(LATEST_ACKNOWLEDGEMENT)
+        before = loopback.sent()
+        self._meet_silently()
         step()
-        return round(self._on_one_rank(loopback.sent) - before)
+        self._meet_silently()
+        after = loopback.sent()
+        self._meet_silently()
+        return round(self.largest(after - before))
 
     def seconds(self, step: Step, calls: int = 1) -> float:
         """Wall time per call, from a common start until the slowest rank is done."""
@@ -87,19 +99,19 @@ class Link:
         return self.largest(measure.seconds(step, self.device, calls))
 
     def in_turn(
-        self, contenders: Mapping[K, tuple[Step, float | None]], repeats: int
+        self, contenders: Mapping[K, tuple[Step, float | None]], repeats: int, warm: bool = False
     ) -> dict[K, list[float]]:
-        """`repeats` times of each `(step, rate)`, after a warm-up without a limit.
+        """`repeats` times of each `(step, rate)`. On a CPU, `warm` saves the call that warms up.
 
         Sample i of every contender comes from round i. The order turns, so that drift falls on
         all of them alike.
         """
-        calls, order = {}, list(contenders)
-        for step in dict.fromkeys(step for step, _ in contenders.values()):
-            once = self.seconds(step)
+        order, calls = list(contenders), {step: 1 for step, _ in contenders.values()}
+        for step in calls:
             if self.device.type == "cuda":  # the first call builds kernels and communicators
-                once = self.seconds(step)
-            calls[step] = math.ceil(measure.SAMPLE_SECONDS / once)
+                step()
+            if self.device.type == "cuda" or not warm:
+                calls[step] = math.ceil(measure.SAMPLE_SECONDS / self.seconds(step))
         samples: dict[K, list[float]] = {key: [] for key in order}
         for _ in range(repeats):
             for key in order:
@@ -109,10 +121,10 @@ class Link:
             order = order[1:] + order[:1]
         return samples
 
-    def _on_one_rank(self, action: Callable[[], float | None]) -> float:
-        """While the others wait, so that nothing of theirs is on its way."""
-        self.barrier()
-        return self.largest((action() or 0) if self.rank == 0 else 0)
+    def _meet_silently(self) -> None:
+        everyone = math.ceil(self.store.add("arrivals", 1) / self.ranks) * self.ranks
+        while self.store.add("arrivals", 0) < everyone:
+            time.sleep(0.02)
 
     def _emulated(self, purpose: str) -> Loopback:
         if self.loopback is None:
@@ -172,8 +184,9 @@ def _rank(
         torch.cuda.set_device(device)
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
     backend = "gloo" if loopback else "nccl"
-    dist.init_process_group(backend, f"file://{folder}/store", TIMEOUT, ranks, rank)
-    link = Link(rank, ranks, device, loopback)
+    store = dist.FileStore(f"{folder}/store", ranks)  # type: ignore[attr-defined]
+    dist.init_process_group(backend, None, TIMEOUT, ranks, rank, store)
+    link = Link(rank, ranks, device, loopback, store)
     (folder / str(rank)).write_bytes(pickle.dumps(function(link, *arguments)))
     link.barrier()
     dist.destroy_process_group()

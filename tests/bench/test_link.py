@@ -21,6 +21,7 @@ def trade(end):
     step = functools.partial(dist.all_to_all_single, torch.empty_like(send), send)
     samples = end.in_turn({"free": (step, None), "slow": (step, RATE)}, 2)
     queue = loopback._call("tc", "qdisc", "show", "dev", "lo")
+    assert end.bytes_sent(lambda: None) == 0
     return loopback.namespace(), end.bytes_sent(step), samples, queue
 
 

@@ -1,0 +1,153 @@
+"""The options of `python -m bench overlap`, and which ranks it starts for them."""
+
+import argparse
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from itertools import chain
+from pathlib import Path
+
+import torch
+
+from bench import link, record
+from bench.arguments import positive
+from bench.loopback import LinkError
+from bench.overlap import rows, timeline, timing, traffic
+from bench.overlap.layers import dtype_on
+from bench.problem import PASSES
+from bench.record import Json
+from bench.workloads import Workload
+
+BOTH, SLOW = ("free", "slow"), ("slow",)
+FORWARD, TRAINING = PASSES
+# Each name in --rows adds contenders, with their links, to the races of a pattern and some passes.
+RACES: list[tuple[str, str, Sequence[str], Mapping[str, Sequence[str]]]] = [
+    ("heads", "dense", [FORWARD], {"heads": BOTH, "chunks=1": BOTH}),
+    ("heads", "dense", [TRAINING], {"heads": BOTH, "chunks=1": SLOW}),
+    ("compiled", "dense", PASSES, {"heads": BOTH, "compiled": BOTH}),
+    ("deepspeed", "dense", [TRAINING], {"heads": SLOW, "deepspeed": SLOW}),
+    ("deepspeed", "windowed", [TRAINING], {"auto": SLOW, "deepspeed": SLOW}),
+    ("windows", "windowed", PASSES, {"windows": BOTH}),
+    ("ring", "dense", PASSES, {"ring": BOTH}),
+    ("timeline", "dense", PASSES, {}),
+]
+ROWS = (*dict.fromkeys(race[0] for race in RACES), "bytes")
+WINDOW, TEMPORAL = (-1, 8, 8), (-1, 1, 1)
+GRIDS = {"cpu": (8, 16, 32), "cuda": (16, 45, 80)}
+BYTES_GRID, BYTES_RANKS = (4, 45, 80), 4
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--rows", nargs="+", choices=ROWS, default=ROWS, help="default: all")
+    add(
+        "--passes", nargs="+", choices=PASSES, default=PASSES, help="that are timed (default: both)"
+    )
+    add("--repeats", type=positive, help="timed rounds (default: 3 on a CPU, 15 on GPUs)")
+    add("--ranks", type=positive, help="that are timed (default: one per GPU, or 2)")
+    add("--grid", type=positive, nargs=3, metavar=("T", "H", "W"), help=f"default: {GRIDS}")
+    add("--width", type=positive, default=1152, help="default: 1152")
+    add("--heads", type=positive, default=16, help="default: 16")
+    add("--emulate", action="store_true", help="use CPU ranks even where there are GPUs")
+    out = "results/overlap.json"
+    add("--out", type=Path, default=Path(out), help=f"and the picture, as .png (default: {out})")
+
+
+def main(args: argparse.Namespace) -> int:
+    """Returns 1 if a target is missed or a contender is wrong, and 2 if it cannot run."""
+    torch.set_num_threads(1)
+    ranks = args.ranks or max(2, 0 if args.emulate else torch.cuda.device_count())
+    device = torch.device("cuda" if link.on_gpus(ranks) and not args.emulate else "cpu")
+    grid = tuple(args.grid or GRIDS[device.type])
+    dense = Workload("dense", 1, grid, None, args.width, args.heads, False, None)
+    if ranks < 2 or grid[0] % ranks or args.width % args.heads:
+        print(
+            f"--ranks ({ranks}) must be at least 2 and divide T ({grid[0]}), and "
+            f"--heads ({args.heads}) must divide --width ({args.width})",
+            file=sys.stderr,
+        )
+        return 2
+
+    wire = "NCCL" if device.type == "cuda" else "gloo, on an emulated link"
+    setting = (
+        f"{ranks} {device.type.upper()} ranks over {wire}; {dense.tokens:,} tokens, width "
+        f"{dense.width}, {dense.heads} heads, {str(dtype_on(device)).removeprefix('torch.')}"
+    )
+    run: Json = record.new_record(device) | {"setting": setting, "workload": asdict(dense)}
+    run |= {"rows": [], "races": {}}
+    print(f"{record.headline(run)}\n{setting}. Medians [and ranges] of the rounds.", flush=True)
+    repeats = args.repeats or (15 if device.type == "cuda" else 3)
+    try:
+        for found in chain(_races(args, dense, ranks, repeats, run), _bytes(args, dense, ranks)):
+            run["rows"].append(found)
+            record.save(run, args.out)
+            print(rows.describe(found), flush=True)
+    except LinkError as error:
+        print(error, file=sys.stderr)
+        return 2
+    if not run["rows"]:
+        print(f"none of {args.rows} is timed in {args.passes}", file=sys.stderr)
+        return 2
+    print(f"Saved {args.out}")
+    if "timeline" in args.rows:
+        _draw(run, args.out.with_suffix(".png"))
+    return int(any(found["met"] is False for found in run["rows"]))
+
+
+def _races(
+    args: argparse.Namespace, dense: Workload, ranks: int, repeats: int, run: Json
+) -> Iterator[Json]:
+    for workload in (dense, replace(dense, name="windowed", window=WINDOW)):
+        for which in (which for which in PASSES if which in args.passes):
+            parts = [
+                contenders
+                for name, pattern, passes, contenders in RACES
+                if name in args.rows and pattern == workload.name and which in passes
+            ]
+            if not parts:
+                continue
+            wanted: dict[str, set[str]] = {}
+            for name, links in chain.from_iterable(part.items() for part in parts):
+                wanted.setdefault(name, set()).update(links)
+            job = workload, which, wanted, repeats, "timeline" in args.rows and workload is dense
+            race = link.run(timing.race, ranks, *job, emulate=args.emulate)[0]
+            run["races"][f"{workload.name}, {which}"] = race
+            yield from rows.of_race(workload.name, which, race)
+
+
+def _bytes(args: argparse.Namespace, dense: Workload, ranks: int) -> Iterator[Json]:
+    if "bytes" not in args.rows:
+        return
+
+    def count(ranks: int, *jobs: traffic.Job) -> list[Json]:
+        return link.run(traffic.count, ranks, jobs, emulate=args.emulate)[0]
+
+    yield from rows.of_heads(*count(ranks, *((dense, 1, "heads", which) for which in PASSES)))
+    windowed, temporal = (replace(dense, grid=BYTES_GRID, window=w) for w in (WINDOW, TEMPORAL))
+    heads, on_h, on_w, *by_axis = count(
+        BYTES_RANKS,
+        (windowed, 1, "heads", "forward"),
+        *((temporal, dim, "auto", "forward") for dim in (2, 3)),
+        *((windowed, dim, "auto", "forward") for dim in (1, 2, 3)),
+    )
+    title = f"{BYTES_RANKS} ranks, {'x'.join(map(str, BYTES_GRID))}"
+    yield rows.of_temporal(title, "H", on_h)
+    yield rows.of_temporal(title, "W", on_w)
+    for axis, found in zip("THW", by_axis, strict=True):
+        yield from rows.of_windows(title, axis, found, heads)
+
+
+def _draw(run: Json, path: Path) -> None:
+    labels = {"chunks=1": "Exchange, then compute (chunks=1)", "heads": "Pipelined (the default)"}
+    panels = {}
+    for name, race in run["races"].items():
+        if "timelines" in race:
+            title = name.removeprefix("dense, ").replace("+", " and ").capitalize()
+            title += f", on a link of {8e-6 * race['rate']:.0f} Mbit/s" if race["rate"] else ""
+            panels[title] = {labels[key]: found for key, found in race["timelines"].items()}
+    try:
+        timeline.draw(panels, f"Measured on one dense layer: {run['setting']}", path)
+    except ImportError:
+        print("The picture needs matplotlib: install seqfuse[bench]")
+    else:
+        print(f"Saved {path}")

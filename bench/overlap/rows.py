@@ -1,0 +1,101 @@
+"""Turns measurements into the rows that are printed, each beside its target."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+
+from bench.overlap.timing import COMPUTE, TRANSFER_OVER_COMPUTE, hidden_shares
+from bench.record import Json
+
+# Outside this the machine's speed changed after the link was set, and the other rows mean little.
+AS_SET = 0.9 * TRANSFER_OVER_COMPUTE, 1.1 * TRANSFER_OVER_COMPUTE
+HIDDEN = {"forward": 0.85, "forward+backward": 0.80}
+COMPILED_MARGIN, OVER_DEEPSPEED, OVER_FORMULA, BUSIEST = 0.10, 1.3, 1.1, 1.1
+WINDOW_BYTES = {"T": 0.55, "H": 0.25, "W": 0.25}
+FORMATS = {"share": "{:.0%}", "ratio": "{:.2f}x", "seconds": "{:.3g} s", "bytes": "{:,.0f} bytes"}
+
+
+def row(
+    what: str,
+    samples: Sequence[float],
+    unit: str,
+    least: float | None = None,
+    most: float | None = None,
+) -> Json:
+    """Its value is the median. `met` is None where there is no target."""
+    value = statistics.median(samples)
+    met = None
+    if least is not None or most is not None:
+        met = (least is None or value >= least) and (most is None or value <= most)
+    found = {"what": what, "value": value, "samples": list(samples), "unit": unit}
+    return found | {"least": least, "most": most, "met": met}
+
+
+def describe(found: Json) -> str:
+    if "reason" in found:
+        return f"{found['what']}: not measured: {found['reason']}"
+    show, samples = FORMATS[found["unit"]].format, found["samples"]
+    line = f"{found['what']}: {show(found['value'])}"
+    if len(samples) > 1:
+        line += f" [{show(min(samples))} to {show(max(samples))}]"
+    if found["met"] is None:
+        return line
+    bounds = [f"at {b} {show(found[b])}" for b in ("least", "most") if found[b] is not None]
+    return f"{line} ({', '.join(bounds)}): {'met' if found['met'] else 'MISSED'}"
+
+
+def of_race(pattern: str, which: str, race: Json) -> Iterator[Json]:
+    title, contenders = f"{pattern}, {which}", race["contenders"]
+    compute, timed = contenders[COMPUTE]["free"], {}
+    yield row(f"{title}, time with no transfer", compute, "seconds")
+    if race["rate"]:
+        shares = [race["formula_bytes"] / race["rate"] / seconds for seconds in compute]
+        link = f"the formula's bytes at {8e-6 * race['rate']:.0f} Mbit/s"
+        yield row(f"{title}, {link}, as a share of that", shares, "share", *AS_SET)
+    for name, found in contenders.items():
+        if "reason" in found:
+            met = False if "wrong" in found else None
+            yield {"what": f"{title}, {name}", "reason": found["reason"], "met": met}
+        elif "slow" in found:
+            timed[name] = found["slow"]
+            yield row(f"{title}, {name}, time", found["slow"], "seconds")
+
+    least = {"heads": HIDDEN[which]} if pattern == "dense" else {}
+    for name, found in contenders.items():
+        if "transfer" in found and found["bytes"]:
+            hidden = row(f"{title}, {name}, hidden", hidden_shares(found), "share", least.get(name))
+            if name == "heads":
+                least["compiled"] = hidden["value"] - COMPILED_MARGIN
+            yield hidden
+
+    timed[COMPUTE] = compute
+    for ours, other, target in (
+        ("heads", COMPUTE, None),
+        ("heads", "chunks=1", None),
+        ("heads", "deepspeed", OVER_DEEPSPEED),
+        ("auto", "deepspeed", OVER_DEEPSPEED),
+    ):
+        if ours in timed and other in timed:
+            ratios = [b / a for a, b in zip(timed[ours], timed[other], strict=True)]
+            yield row(f"{title}, speed of {ours} over {other}", ratios, "ratio", target)
+
+
+def of_heads(forward: Json, both: Json) -> Iterator[Json]:
+    formula = forward["formula_bytes"]
+    for which, sent in (
+        ("forward", forward["bytes"]),
+        ("backward", both["bytes"] - forward["bytes"]),
+    ):
+        what = f"dense, heads, {which}: {sent:,} bytes, over the formula"
+        yield row(what, [sent / formula], "ratio", most=OVER_FORMULA)
+
+
+def of_temporal(title: str, axis: str, found: Json) -> Json:
+    return row(f"{title}, temporal, auto, sharded on {axis}", [found["bytes"]], "bytes", most=0)
+
+
+def of_windows(title: str, axis: str, found: Json, heads: Json) -> Iterator[Json]:
+    title = f"{title}, window (-1, 8, 8), auto, sharded on {axis}"
+    share = found["bytes"] / heads["bytes"]
+    yield row(f"{title}, bytes over those of heads", [share], "ratio", most=WINDOW_BYTES[axis])
+    busiest = max(found["flops"]) / statistics.mean(found["flops"])
+    yield row(f"{title}, most FLOPs of a rank over the mean", [busiest], "ratio", most=BUSIEST)
