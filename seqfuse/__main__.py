@@ -4,11 +4,15 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 import seqfuse
-from seqfuse.tools import check
+from seqfuse.comm.geometry import Geometry
+from seqfuse.comm.links import LINKS, parse_link
+from seqfuse.ops import checks
+from seqfuse.tools import check, planning
 
 DTYPES = ("bfloat16", "float16", "float32")
 
@@ -28,8 +32,33 @@ def _parser() -> argparse.ArgumentParser:
     command.set_defaults(run=_check)
 
     summary = "time tiles and backends for one layer on this GPU, and save the winners"
-    command = commands.add_parser(
-        "tune",
+    command = _layer_command(commands, "tune", summary)
+    command.add_argument("--plain", action="store_true", help="without QK norm and RoPE")
+    command.add_argument("--inference", action="store_true", help="tune forward alone")
+    command.set_defaults(run=_tune)
+
+    summary = "model what each strategy would send and take for one layer; needs no ranks"
+    command = _layer_command(commands, "plan", summary)
+    command.add_argument("--ranks", type=int, default=8, help="in the group")
+    command.add_argument("--axis", type=int, default=1, help="the sharded grid axis, from 1")
+    command.add_argument("--shard-sizes", type=integers, help="none cuts as torch.chunk does")
+    command.add_argument("--shift", type=integers, help="of the windows")
+    command.add_argument("--causal", action="store_true", help="with a causal mask")
+    command.add_argument("--key-heads", type=int, help="plan `attention` on q, k and v instead")
+    command.add_argument("--chunks", type=int, help="depth of the pipeline; none chooses")
+    command.add_argument(
+        "--link",
+        default=os.environ.get("SEQFUSE_LINK") or "nvlink",
+        help=f"one of {', '.join(LINKS)}, and figures that replace its own, as in "
+        "infiniband,bandwidth=25,latency=30,tflops=400 (GB/s, µs, TFLOP/s)",
+    )
+    command.set_defaults(run=_plan)
+    return parser
+
+
+def _layer_command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
+    command: argparse.ArgumentParser = commands.add_parser(
+        name,
         help=summary,
         description=summary,
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
@@ -40,10 +69,31 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--dim", type=int, default=1152, help="width of the layer")
     command.add_argument("--heads", type=int, default=16, help="number of heads")
     command.add_argument("--dtype", choices=DTYPES, default="bfloat16", help="of the layer")
-    command.add_argument("--plain", action="store_true", help="without QK norm and RoPE")
-    command.add_argument("--inference", action="store_true", help="tune forward alone")
-    command.set_defaults(run=_tune)
-    return parser
+    return command
+
+
+def _check_sizes(args: argparse.Namespace) -> None:
+    if min(args.batch, *args.grid) < 1:
+        raise ValueError(f"--batch and --grid must be positive, got {args.batch} and {args.grid}")
+
+
+def _plan(args: argparse.Namespace) -> int:
+    _check_sizes(args)
+    head_dim = checks.head_size("--dim", args.dim, args.heads)
+    checks.window(args.window, args.shift, len(args.grid))
+    for name in ("ranks", "key_heads", "chunks"):
+        if getattr(args, name) is not None:
+            checks.positive_int("--" + name.replace("_", "-"), getattr(args, name))
+    if args.heads % (args.key_heads or 1):
+        raise ValueError(f"--key-heads must divide the {args.heads} heads, got {args.key_heads}")
+    grid = planning.sharded_grid(args.grid, args.axis, args.ranks, args.shard_sizes)
+    geometry = Geometry(
+        grid, grid, args.heads, args.key_heads or args.heads, head_dim, args.window, args.shift,
+        args.causal, samples=args.batch, itemsize=getattr(torch, args.dtype).itemsize,
+        widths=None if args.key_heads else (args.dim, args.dim),
+    )  # fmt: skip
+    print(planning.report(geometry, args.chunks, parse_link(args.link, "nvlink")))
+    return 0
 
 
 def _check(args: argparse.Namespace) -> int:
@@ -53,8 +103,7 @@ def _check(args: argparse.Namespace) -> int:
 
 
 def _tune(args: argparse.Namespace) -> int:
-    if min(args.batch, *args.grid) < 1:
-        raise ValueError(f"--batch and --grid must be positive, got {args.batch} and {args.grid}")
+    _check_sizes(args)
     layer = seqfuse.nn.SelfAttention(
         args.dim, args.heads, window=args.window, qk_norm=not args.plain
     )

@@ -1,5 +1,6 @@
 """Process groups by name, since a name is what a `torch.library` op can take."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 Group = dist.ProcessGroup | DeviceMesh | None
 WORLD = ""
-STRATEGIES = ("auto", "heads")
+STRATEGIES = ("auto", "heads", "windows", "ring")
+HYBRID = re.compile(r"heads([1-9][0-9]*)xring([1-9][0-9]*)")
 
 
 def process_group(group: Group) -> dist.ProcessGroup | None:
@@ -52,6 +54,18 @@ def rank_and_size(name: str) -> tuple[int, int]:
 rank_and_size._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+def team_size(strategy: str, ranks: int) -> int:
+    """How many ranks trade heads with each other under `"heads"`, `"ring"` or a hybrid."""
+    if strategy not in STRATEGIES:
+        team, teams = (int(count) for count in strategy.removeprefix("heads").split("xring"))
+        if team * teams != ranks:
+            raise ValueError(
+                f"strategy {strategy!r} needs {team * teams} ranks, but the group has {ranks}"
+            )
+        return team
+    return 1 if strategy == "ring" else ranks
+
+
 @dataclass(frozen=True, eq=False)
 class SequenceParallel:
     """Says that a layer's input is one shard of the sequence, and how to attend across shards.
@@ -60,9 +74,11 @@ class SequenceParallel:
         group: a process group, a 1-D DeviceMesh, or None for the world.
         dim: the sharded axis of the input; the first grid axis is 1.
         strategy: `"heads"` trades sequence shards for head shards in an all-to-all, and back.
-            `"auto"` means `"heads"`.
+            `"windows"` gives each window to one rank, and moves only the tokens that it lacks.
+            `"ring"` sends k and v round the ranks. `"heads4xring2"` is `heads` within teams of 4
+            ranks, and a ring of 2 such teams. `"auto"` chooses by a cost model.
         chunks: the most pieces that the exchange is pipelined in; a piece has at least one head
-            per rank. None chooses, and 1 turns overlap off.
+            or window per rank. None chooses, and 1 turns overlap off.
 
     Example:
         >>> SequenceParallel(dim=2, chunks=4)
@@ -83,8 +99,11 @@ class SequenceParallel:
                 raise TypeError(f"{name} must be an int, got {value!r}")
             if value < 1:
                 raise ValueError(f"{name} must be at least 1, got {value}")
-        if self.strategy not in STRATEGIES:
-            raise ValueError(f"strategy must be one of {STRATEGIES}, got {self.strategy!r}")
+        if self.strategy not in STRATEGIES and not HYBRID.fullmatch(str(self.strategy)):
+            raise ValueError(
+                f"strategy must be one of {STRATEGIES} or a hybrid such as 'heads4xring2', "
+                f"got {self.strategy!r}"
+            )
         object.__setattr__(self, "_group_name", name_of(self.group))
 
     @property

@@ -1,6 +1,6 @@
-"""The schedule that hides a round trip behind compute: send chunks out, work, send them back."""
+"""Schedules that hide exchanges behind compute: a round trip in chunks, and a circuit of keys."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,11 +17,33 @@ class RoundTrip:
 
     fill: Callable[[int], object]
     outward: Sequence[Sequence[Exchange]]
-    work: Callable[[int], object]
+    work: Callable[[int], Sequence[Step]]  # on the chunk's lane
     homeward: Sequence[Sequence[Exchange]]
     drain: Callable[[int], object]
     # Hides the last transfer. It may read what all chunks but the last have drained.
     meanwhile: Callable[[], object] | None = None
+    reads_all_work: bool = False  # whether it also reads what the last chunk's work wrote
+
+
+@dataclass(frozen=True)
+class Return:
+    """What a circuit sends back after `work(s)`: `homeward[s]`, then `collect(s)`."""
+
+    homeward: Mapping[int, Exchange]
+    collect: Callable[[int], object]
+    last: Callable[[], object]  # hides the last transfer
+
+
+@dataclass(frozen=True)
+class Circuit:
+    """For step s from 1 on: `outward[s]`, `work(s)`. Steps two apart may share their buffers."""
+
+    fill: Callable[[], object]  # writes what goes outward
+    first: Callable[[], object]  # hides the first transfer
+    outward: Mapping[int, Exchange]
+    work: Callable[[int], object]
+    finish: Callable[[], object]
+    back: Return | None = None
 
 
 def lane_of(chunk: int, chunks: int) -> int:
@@ -30,6 +52,11 @@ def lane_of(chunk: int, chunks: int) -> int:
     The last chunk gets lane 1, which leaves lane 0 free for `meanwhile`.
     """
     return (chunks - chunk) % 2 if chunks > 1 else 0
+
+
+def one_step(run: Callable[[int], object], chunks: int) -> Callable[[int], list[Step]]:
+    """As a round trip's `work`, a function that exchanges nothing."""
+    return lambda chunk: [Compute(lane_of(chunk, chunks), f"work {chunk}", partial(run, chunk))]
 
 
 def schedule(trip: RoundTrip) -> list[Step]:
@@ -46,7 +73,7 @@ def schedule(trip: RoundTrip) -> list[Step]:
         lane = lane_of(chunk, chunks)
         return [
             *(Wait(lane, f"outward {chunk}", e) for e in trip.outward[chunk]),
-            Compute(lane, f"work {chunk}", partial(trip.work, chunk)),
+            *trip.work(chunk),
             *(Start(lane, f"homeward {chunk}", e) for e in trip.homeward[chunk]),
         ]
 
@@ -66,4 +93,36 @@ def schedule(trip: RoundTrip) -> list[Step]:
             steps += work(chunk - AHEAD)
     for chunk in range(last):
         steps += receive(chunk, 0)
+    if trip.reads_all_work:
+        steps.append(Follow(0, "last work"))
     return steps + meanwhile + receive(last, 1) + [Follow(0, "join")]
+
+
+def circulate(circuit: Circuit, lane: int, overlap: bool) -> list[Step]:
+    """The steps of `circuit`. Keys arrive one step ahead, and gradients are collected one late."""
+
+    steps: list[Step] = [Compute(lane, "fill keys", circuit.fill)]
+    lead, back = int(overlap), circuit.back
+
+    def start(step: int) -> None:
+        if step in circuit.outward:
+            steps.append(Start(lane, f"keys {step}", circuit.outward[step]))
+
+    def collect(step: int) -> None:
+        if back and step in back.homeward:
+            steps.append(Wait(lane, f"key gradients {step}", back.homeward[step]))
+            steps.append(Compute(lane, f"collect {step}", partial(back.collect, step)))
+
+    start(lead)
+    steps.append(Compute(lane, "work on own keys", circuit.first))
+    for step, exchange in circuit.outward.items():
+        start(step + lead)
+        steps.append(Wait(lane, f"keys {step}", exchange))
+        steps.append(Compute(lane, f"work on keys {step}", partial(circuit.work, step)))
+        if back:
+            steps.append(Start(lane, f"key gradients {step}", back.homeward[step]))
+            collect(step - lead)
+    if back:
+        steps.append(Compute(lane, "work on own keys", back.last))
+        collect(len(back.homeward) + 1 - lead)
+    return [*steps, Compute(lane, "finish", circuit.finish)]

@@ -1,7 +1,7 @@
 """The buffers in which one tensor travels between sequence shards and head shards.
 
-Both sides are token-major. What arrives from all ranks is therefore the whole sequence, ready for
-attention, and attention's result is ready to be sent back: the head side is never copied.
+Both sides are token-major. What arrives from all ranks is therefore the team's whole sequence,
+ready for attention, and attention's result is ready to be sent back: the head side is never copied.
 """
 
 import functools
@@ -9,37 +9,66 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from seqfuse.comm.deal import Deal
 from seqfuse.comm.executor import Exchange
-from seqfuse.comm.plan import Block, Chunk
+from seqfuse.comm.heads_plan import Block, Chunk, HeadsPlan
+from seqfuse.layout.cache import cached, lasting
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Route:
-    """Who holds which tokens, and who gets which heads."""
+    """One rank's part in a plan. Tokens are counted per sample."""
 
     chunks: tuple[Chunk, ...]
-    rank: int
+    seat: int  # this rank's number within its team
     samples: int
-    tokens: tuple[int, ...]  # per sample, on each rank
+    rows: tuple[slice | Tensor, ...]  # of this rank's shard, for each team
+    sent: tuple[int, ...]  # their counts
+    received: tuple[int, ...]  # from each rank
+    moves: bool = True
+
+    @property
+    def nbytes(self) -> int:
+        return sum(rows.nbytes for rows in self.rows if isinstance(rows, Tensor))
+
+    def tokens(self) -> Iterator[tuple[int, slice | Tensor]]:
+        """The teams that get any tokens, and which."""
+        return ((team, rows) for team, rows in enumerate(self.rows) if self.sent[team])
+
+
+@cached
+def route_of(plan: HeadsPlan, deal: Deal, rank: int, device: torch.device) -> Route:
+    def index(rows: Tensor) -> slice | Tensor:
+        first, end = (int(rows[0]), int(rows[-1]) + 1) if len(rows) else (0, 0)
+        return slice(first, end) if end - first == len(rows) else lasting(rows, device)
+
+    team, seat = divmod(rank, plan.team)
+    counts = tuple(deal.counts[rank].tolist()), tuple(deal.counts[:, team].tolist())
+    rows = tuple(map(index, deal.leaving(rank)))
+    return Route(plan.chunks, seat, plan.geometry.samples, rows, *counts, plan.moves)
 
 
 class Wire:
     """Carries `[B, tokens, slots, heads, width]`; `slots` is 3 for a packed QKV, and otherwise 1.
 
-    The head side lies in the flat `storage`. The token side is made when an exchange needs it.
+    The head side lies in the flat `storage`. The token side is made when an exchange needs it; if
+    nothing moves, it is the head side.
     """
 
     def __init__(self, route: Route, slots: int, width: int, storage: Tensor) -> None:
         self.route, self.slots, self.width, self.storage = route, slots, width, storage
         self._unit = route.samples * slots * width  # elements per token and head
-        whole = sum(route.tokens) * self._unit
-        self._head_side = storage.split([whole * c.counts[route.rank] for c in route.chunks])
+        whole = sum(route.received) * self._unit
+        self._head_side = storage.split([whole * c.counts[route.seat] for c in route.chunks])
 
     @functools.cached_property
     def _token_side(self) -> Sequence[Tensor]:
-        local = self.route.tokens[self.route.rank] * self._unit
+        if not self.route.moves:
+            return self._head_side
+        local = sum(self.route.sent) * self._unit
         sizes = [local * sum(chunk.counts) for chunk in self.route.chunks]
         return self.storage.new_empty(sum(sizes)).split(sizes)
 
@@ -48,30 +77,31 @@ class Wire:
         return Wire(self.route, self.slots, self.width, self.storage.new_empty(self.storage.shape))
 
     def head_side(self, chunk: int) -> Tensor:
-        """This rank's heads of all tokens: `[B, tokens, slots, heads, width]`."""
+        """This rank's heads of its team's tokens: `[B, tokens, slots, heads, width]`."""
         route = self.route
-        heads = route.chunks[chunk].counts[route.rank]
-        shape = sum(route.tokens), route.samples, self.slots, heads, self.width
+        heads = route.chunks[chunk].counts[route.seat]
+        shape = sum(route.received), route.samples, self.slots, heads, self.width
         return self._head_side[chunk].view(shape).transpose(0, 1)
 
-    def token_side(self, chunk: int) -> Iterator[tuple[Block, Tensor]]:
-        """This rank's tokens, by block of ranks: `[ranks, tokens, B, slots, heads, width]`."""
+    def token_side(self, chunk: int) -> Iterator[tuple[int, Block, Tensor]]:
+        """This rank's tokens, by team and block: `[ranks, tokens, B, slots, heads, width]`."""
         route, start = self.route, 0
-        for block in route.chunks[chunk].blocks:
-            heads = (block.heads.stop - block.heads.start) // block.ranks
-            tokens = route.tokens[route.rank]
-            shape = block.ranks, tokens, route.samples, self.slots, heads, self.width
-            yield block, self._token_side[chunk][start : start + math.prod(shape)].view(shape)
-            start += math.prod(shape)
+        for team, _ in route.tokens():
+            for block in route.chunks[chunk].blocks:
+                heads = (block.heads.stop - block.heads.start) // block.ranks
+                shape = block.ranks, route.sent[team], route.samples, self.slots, heads, self.width
+                end = start + math.prod(shape)
+                yield team, block, self._token_side[chunk][start:end].view(shape)
+                start = end
 
     def pack(self, chunk: int, shard: Tensor) -> None:
         """Copy a chunk's heads of `shard[B, tokens, slots, heads, width]` to the token side."""
-        for block, buffer in self.token_side(chunk):
-            buffer.copy_(_by_rank(shard, block))
+        for team, block, buffer in self.token_side(chunk):
+            buffer.copy_(_by_rank(shard, block)[:, self.route.rows[team]])
 
     def unpack(self, chunk: int, shard: Tensor) -> None:
-        for block, buffer in self.token_side(chunk):
-            _by_rank(shard, block).copy_(buffer)
+        for team, block, buffer in self.token_side(chunk):
+            _by_rank(shard, block)[:, self.route.rows[team]] = buffer
 
     def to_heads(self, chunk: int) -> Exchange:
         token_counts, head_counts = self._counts(chunk)
@@ -83,8 +113,9 @@ class Wire:
 
     def _counts(self, chunk: int) -> tuple[list[int], list[int]]:
         route, heads = self.route, self.route.chunks[chunk].counts
-        per_head, per_token = route.tokens[route.rank] * self._unit, heads[route.rank] * self._unit
-        return [per_head * n for n in heads], [per_token * n for n in route.tokens]
+        per_token = heads[route.seat] * self._unit
+        token_side = [tokens * count * self._unit for tokens in route.sent for count in heads]
+        return token_side, [per_token * tokens for tokens in route.received]
 
 
 def _by_rank(shard: Tensor, block: Block) -> Tensor:

@@ -135,20 +135,12 @@ def bias_gradient(
 
 def backward(
     inputs: tuple[Tensor, Tensor, Tensor],
-    lse: Tensor,
     dout: Tensor,
-    dlse: Tensor | None,
     stats: Tensor,
     spec: Spec,
     dbias: Tensor,
 ) -> None:
-    """Add to the float32 `dbias`. `stats` are those that `streaming_dq` left."""
-    if dbias.shape[3] == 1:  # the same for all keys: it moves the log-sum-exp, and nothing else
-        if dlse is not None:
-            moved = dlse.where(lse.isfinite(), 0)
-            moved = moved if spec.groups.rows is None else moved[:, spec.groups.rows]
-            dbias.add_(moved.mT[..., None].sum_to_size(dbias.shape))
-        return
+    """Add to the float32 `dbias`, which differs by key. `streaming_dq` left the `stats`."""
     q, k, _ = inputs
     samples, length, heads, _ = q.shape
     tile = choose_tile("bias_gradient", q)

@@ -95,6 +95,8 @@ def row_word(
     drop: DropoutArguments, WORD: tl.constexpr, sample: tl.tensor, head: tl.tensor, entry: tl.tensor
 ) -> tl.tensor:
     """One of the two random words of the queries at `entry` of the row table."""
+    if drop.RENUMBERED:
+        entry = tl.load(drop.entries + entry, entry < drop.count, 0)
     x = mix((tl.load(drop.seed + WORD) + sample).to(tl.uint32))
     x = mix(x + tl.cast(head + drop.first_head, tl.uint32))
     return mix(x + entry.to(tl.uint32))
@@ -103,7 +105,7 @@ def row_word(
 @device
 def kept(drop: DropoutArguments, factor: tl.tensor, offset: tl.tensor, key: tl.tensor) -> tl.tensor:
     """Whether a weight survives, from its row's two words and its key's place in the group."""
-    bits = mix(mix((key + 1).to(tl.uint32)) * (factor | 1) + offset)
+    bits = mix(mix((key + (drop.first_key + 1)).to(tl.uint32)) * (factor | 1) + offset)
     return (bits >> UNUSED_BITS).to(tl.int32) >= drop.threshold
 
 

@@ -148,8 +148,12 @@ def bias(tensor: Tensor, queries: int, keys: int) -> Bias:
 class DropoutArguments(NamedTuple):
     seed: Any
     first_head: Any
+    first_key: Any
     threshold: Any
     scale: Any
+    entries: Any
+    count: Any  # of `entries`
+    RENUMBERED: Any  # whether there are any; if not, the seed stands in for them
 
 
 def masks(spec: Spec) -> tuple[Bias | None, DropoutArguments | None]:
@@ -158,7 +162,10 @@ def masks(spec: Spec) -> tuple[Bias | None, DropoutArguments | None]:
         added = bias(spec.bias, spec.groups.longest, spec.key_groups.longest)
     if (drop := spec.dropout) is not None:
         threshold, scale = dropout.threshold(drop.p), dropout.keep_scale(drop.p)
-        dropping = DropoutArguments(drop.seed, drop.first_head, threshold, scale)
+        entries = drop.seed if drop.entries is None else drop.entries
+        table = entries, len(entries), constant(int(drop.entries is not None))
+        firsts = drop.first_head, drop.first_key
+        dropping = DropoutArguments(drop.seed, *firsts, threshold, scale, *table)
     return added, dropping
 
 

@@ -260,7 +260,7 @@ def backward(
     launch(streaming_dq, tile, query_programs(q, spec, tile.rows), *tensors, stats, length, *shared)
 
     if dbias is not None:
-        bias_gradient.backward(inputs, lse, dout, dlse, stats, spec, dbias)
+        bias_gradient.backward(inputs, dout, stats, spec, dbias)
 
     keys = longest_keys(spec)
     tile = choose_tile("streaming_dkdv", q, keys, spec, heads != k.shape[2])

@@ -47,6 +47,46 @@ class Groups:
         return sum(table.nbytes for table in (self.rows, self.offsets) if table is not None)
 
 
+@dataclass(frozen=True, eq=False)
+class Members:
+    """The groups as seen from each row of memory, on the CPU. A grid without tokens has one."""
+
+    sizes: Tensor  # [groups], longest first
+    group: Tensor  # [tokens]
+    entry: Tensor  # [tokens], in the row table
+
+    @property
+    def nbytes(self) -> int:
+        return self.sizes.nbytes + self.group.nbytes + self.entry.nbytes
+
+    def among(self, rows: Tensor, device: torch.device) -> tuple[Groups, Tensor]:
+        """For memory that holds only `rows`, which are whole groups: its table, and the entry
+        that each entry of it has in the table of all rows."""
+        entries, table = self.entry[rows].sort()
+        sizes = self.group[rows[table]].unique_consecutive(return_counts=True)[1]
+        runs = runs_of(sizes)
+        offsets = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
+        groups = Groups(
+            runs,
+            None if ascending(table) else lasting(table, device),
+            None if len(runs) < 2 else lasting(offsets, device),
+        )
+        return groups, entries
+
+
+@cached
+def members(grid: Grid, window: tuple[int, ...] | None, shift: tuple[int, ...] | None) -> Members:
+    """Cut `grid` into windows: coordinate c is in window `(c + shift) // size`, -1 is the axis."""
+    everything = torch.arange(grid.tokens, device="cpu")
+    if grid.tokens == 0:
+        return Members(everything.new_zeros(1), everything, everything)
+    number = _window_numbers(grid.shape, window, shift)
+    sizes, ranking = torch.bincount(number).sort(descending=True, stable=True)
+    group = inverse(ranking)[number]
+    by_token = group, inverse(group.argsort(stable=True))
+    return Members(sizes, *(grid.in_memory_order(values.view(grid.shape)) for values in by_token))
+
+
 @cached
 def token_groups(
     grid: Grid,
@@ -54,29 +94,34 @@ def token_groups(
     shift: tuple[int, ...] | None,
     device: torch.device,
 ) -> Groups:
-    """Cut `grid` into windows: coordinate c is in window `(c + shift) // size`, -1 is the axis."""
     if grid.tokens == 0:
         return Groups((), None, None)
     if window is None and grid.row_major:
-        return Groups((Run(0, 1, grid.tokens),), None, None)
+        return equal_groups(1, grid.tokens)
+    return members(grid, window, shift).among(torch.arange(grid.tokens, device="cpu"), device)[0]
 
-    group = _window_numbers(grid.shape, window, shift)
-    sizes, ranking = torch.bincount(group).sort(descending=True, stable=True)
-    tokens = ranking.argsort()[group].argsort(stable=True)
-    everything = torch.arange(grid.tokens, device="cpu")
-    rows = grid.in_memory_order(everything.view(grid.shape)).argsort()[tokens]
 
+@cached  # backends key their own tables on the object
+def equal_groups(count: int, size: int) -> Groups:
+    return Groups((Run(0, count, size),), None, None)
+
+
+def runs_of(sizes: Tensor) -> tuple[Run, ...]:
     runs, start = [], 0
     distinct, counts = sizes.unique_consecutive(return_counts=True)
     for size, count in zip(distinct.tolist(), counts.tolist(), strict=True):
         runs.append(Run(start, count, size))
         start += count * size
-    offsets = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
-    return Groups(
-        tuple(runs),
-        None if torch.equal(rows, everything) else lasting(rows, device),
-        None if len(runs) == 1 else lasting(offsets, device),
-    )
+    return tuple(runs)
+
+
+def ascending(values: Tensor) -> bool:
+    return bool((values[1:] >= values[:-1]).all())
+
+
+def inverse(permutation: Tensor) -> Tensor:
+    numbers = torch.arange(len(permutation), device="cpu")
+    return torch.empty_like(numbers).index_copy_(0, permutation, numbers)
 
 
 def _window_numbers(

@@ -34,6 +34,10 @@ class Rotary:
         direct = grid.row_major and shape[1:-2] == grid.shape
         return cls(cos, sin, None if direct else _entries(grid, shape[1:-2], cos.device), halves)
 
+    def at(self, rows: Tensor) -> "Rotary":
+        """For memory that holds only `rows`."""
+        return replace(self, entries=rows if self.entries is None else self.entries[rows])
+
 
 @cached
 def _entries(grid: Grid, table_grid: tuple[int, ...], device: torch.device) -> Tensor:
@@ -67,6 +71,11 @@ class KeyRanges:
         starts = torch.cat([ends.new_zeros(1), ends])[:-1]
         return cls(ends - starts, starts, known)
 
+    def within(self, first: int, keys: int) -> "KeyRanges":
+        """The same ranges, which are not packed, over the `keys` keys from `first` on."""
+        known = self.known and tuple(max(0, min(n - first, keys)) for n in self.known)
+        return KeyRanges((self.lengths - first).clamp(0, keys), None, known)
+
     def on_host(self) -> tuple[int, ...]:
         return tuple(self.lengths.tolist()) if self.known is None else self.known
 
@@ -78,6 +87,10 @@ class Dropout:
     p: float
     seed: Tensor  # int32 [2]
     first_head: int = 0
+    # For attention on some of the tokens: each query's entry in the row table of all of them, by
+    # its entry in this one, and the place of the first key in its group.
+    entries: Tensor | None = None  # int32 [queries]
+    first_key: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +108,9 @@ class Spec:
     bias: Tensor | None = None  # [B or 1, heads or 1, Lq or 1, Lk or 1]
     key_ranges: KeyRanges | None = None
     dropout: Dropout | None = None
+    # These are only some of the queries' keys. Backward is given the output and the log-sum-exp
+    # over all of them, and must not normalise the weights again. Never with a bias.
+    partial: bool = False
 
     @property
     def transforms(self) -> bool:
@@ -103,6 +119,12 @@ class Spec:
 
     def without_transforms(self) -> "Spec":
         return replace(self, q_norm=None, k_norm=None, rotary=None)
+
+    def for_tokens(self, groups: Groups, keys: Groups, rows: Tensor, entries: Tensor) -> "Spec":
+        """The same attention in memory that holds only `rows`, whose table holds `entries`."""
+        rotary = self.rotary and self.rotary.at(rows)
+        dropout = self.dropout and replace(self.dropout, entries=entries)
+        return replace(self, groups=groups, key_groups=keys, rotary=rotary, dropout=dropout)
 
     def for_heads(self, heads: slice) -> "Spec":
         """The same attention on some of the query heads."""

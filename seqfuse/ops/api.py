@@ -72,7 +72,9 @@ def attention(
         parallel: q, k and v are this rank's shards. `bias`, `key_lengths` and `rope` still
             describe the whole sequence.
         shard_sizes: every rank's length along `parallel.dim`. Saves exchanging them.
-        replicated: must be (0, 0).
+        replicated: on a 1-D grid without a window, every rank holds these many tokens before
+            and after its shard, such as text. The sequence is `[front, *shards, back]`, and
+            `shard_sizes` leaves them out. Their gradient is complete once summed over the ranks.
 
     Returns:
         A tensor shaped like `q`. A query with no key gives zeros, and a log-sum-exp of -inf.
@@ -146,6 +148,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, request: Request) -> tuple[Tensor, T
         for name in ("window", "rope", "shard_sizes"):
             if getattr(request, name) is not None:
                 checks.same_grid(q, k, name)
+        if request.replicated not in ((0, 0), [0, 0]):
+            checks.same_grid(q, k, "replicated")
         heads, head_dim = q.shape[-2:]
         if request.rope is not None:
             checks.rope(request.rope, q, head_dim, shared_keys=k.shape[-2] != heads)
@@ -215,13 +219,12 @@ def _checked(
         if (weight := getattr(request, name)) is not None:
             checks.tensor(name, weight, like, same_dtype=False)
             checks.shaped(name, weight, (head_dim,))
-    if request.replicated not in ((0, 0), [0, 0]):
-        raise ValueError(f"replicated tokens are not supported: got {request.replicated!r}")
+    front, back = checks.replicated(request.replicated, grid, request.window)
     bias = None if request.bias is None else checks.bias(request.bias, like)
     lengths = request.key_lengths
     learned = (*operands, request.q_norm_weight, request.k_norm_weight, bias)
     training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in learned)
-    group = checks.sharding(parallel, request.shard_sizes, grid)
+    group = checks.sharding(parallel, request.shard_sizes, grid, front + back)
     options = Options(
         heads=heads,
         window=checks.frozen(request.window),
@@ -240,6 +243,8 @@ def _checked(
         shard_sizes=checks.frozen(request.shard_sizes),
         backend=selection.requested(),
         save=training or torch.compiler.is_exporting(),
+        front=front,
+        back=back,
     )
     extras = Extras(
         q_norm=request.q_norm_weight,

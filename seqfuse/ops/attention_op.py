@@ -13,7 +13,7 @@ from seqfuse.ops.strategies.base import Kept, extras_gradients
 
 def _shapes(q: Tensor, key_shape: Tensors) -> Shapes:
     grids = tuple(q.shape[1:-2]), tuple(key_shape[1:-2])
-    return Shapes(q.shape[0], *grids, key_shape[-2], key_shape[-1], projections=False)
+    return Shapes(q.shape[0], *grids, key_shape[-2], key_shape[-1])
 
 
 def _forward(operands: Tensors, extras: Extras, options: Options) -> Outputs:
@@ -23,18 +23,18 @@ def _forward(operands: Tensors, extras: Extras, options: Options) -> Outputs:
     call = prepare(q, shapes, extras, options, sizes)
     inputs = by_token(q, 2), by_token(k, 2), by_token(v, 2)
     (out, lse), kept = strategies.of(call).attention(inputs)
-    kept = kept if options.save else Kept.nothing(q)
+    kept = kept if options.save else Kept.new(q)
     return Outputs(out.view(q.shape), lse.view(q.shape[:-1]), *kept, sizes_as_tensor(sizes, q))
 
 
 def _fake(operands: Tensors, extras: Extras, options: Options) -> Outputs:
     q, k, _ = operands
     lse = q.new_empty(q.shape[:-1], dtype=wide(q.dtype))
-    return Outputs(q.new_empty(q.shape), lse, *fakes.kept(q, _shapes(q, k.shape), options, False))
+    return Outputs(q.new_empty(q.shape), lse, *fakes.kept(q, _shapes(q, k.shape), options))
 
 
 def _keep(operands: Tensors, outputs: Outputs, options: Options) -> tuple[Tensors, Tensors]:
-    if options.group is None:
+    if options.may_stay:
         return operands, outputs
     return (None,) * 3, (None, None, *outputs[2:])  # the stash has them, as they were attended to
 
@@ -44,7 +44,7 @@ def _backward(saved: Saved) -> Tensors:
     sizes = sizes_from_tensor(saved.outputs.sizes)
     call = prepare(dout, _shapes(dout, saved.key_shape), saved.extras, saved.options, sizes)
     local = None
-    if saved.options.group is None:
+    if saved.options.may_stay:
         q, k, v = (by_token(tensor, 2) for tensor in saved.operands)
         out, lse = saved.outputs[:2]
         local = (q, k, v), Attended(by_token(out, 2), by_token(lse, 1))

@@ -10,6 +10,11 @@ from torch import Tensor
 
 from seqfuse.comm.agreement import exchange_sizes, report_failure
 from seqfuse.comm.collectives import shape_around
+from seqfuse.comm.cost import Plan, plan_for
+from seqfuse.comm.geometry import Geometry
+from seqfuse.comm.group import by_name
+from seqfuse.comm.links import link_for
+from seqfuse.comm.windows_plan import WindowsPlan
 from seqfuse.kernels.tiles import length_bucket
 from seqfuse.kernels.tuning_file import Layer
 from seqfuse.layout.groups import token_groups
@@ -38,7 +43,11 @@ class Shapes:
     key_grid: tuple[int, ...]
     key_heads: int
     head_dim: int
-    projections: bool
+    widths: tuple[int, int] | None = None  # of x and y
+
+    @property
+    def projections(self) -> bool:
+        return self.widths is not None
 
 
 @dataclass(frozen=True)
@@ -47,7 +56,8 @@ class Call:
 
     options: Options
     shapes: Shapes
-    itemsize: int
+    device: torch.device
+    plan: Plan | None  # None is one device
     grid: Grid
     key_grid: Grid
     spec: Spec
@@ -99,7 +109,11 @@ def agree(
         call[f"the dtype of {name}"] = None if value is None else value.dtype
     if extras.key_lengths is not None and extras.key_lengths.device.type == "cpu":
         call["key_lengths"] = extras.key_lengths.tolist()
-    own = shapes.grid[options.dim - 1], shapes.key_grid[options.dim - 1]
+    call["replicated"] = call.pop("front"), call.pop("back")
+    call["SEQFUSE_LINK"] = link_for(by_name(peers))
+    own = [
+        grid[options.dim - 1] - sum(options.replicated) for grid in (shapes.grid, shapes.key_grid)
+    ]
     queries, keys = exchange_sizes(peers, own, call, like)
     return queries, keys
 
@@ -111,8 +125,12 @@ def prepare(
     grid, key_grid = Grid(shapes.grid), Grid(shapes.key_grid)
     if options.group is not None:
         sizes = sizes or (tuple(options.shard_sizes or ()),) * 2
-        grid = _whole(shapes.grid, options.dim - 1, sizes[0])
-        key_grid = _whole(shapes.key_grid, options.dim - 1, sizes[1])
+        grid = _whole(shapes.grid, options, sizes[0])
+        key_grid = _whole(shapes.key_grid, options, sizes[1])
+        if any(options.replicated) and key_grid != grid:
+            raise ValueError(
+                f"with replicated, k must have the shards of q {sizes[0]}, got {sizes[1]}"
+            )
     if shapes.samples * max(grid.tokens, key_grid.tokens) > MOST_TOKENS:
         raise ValueError(f"the input may have {MOST_TOKENS:,} tokens over all samples and ranks")
 
@@ -144,18 +162,26 @@ def prepare(
         dropout=None if extras.seed is None else Dropout(options.dropout_p, extras.seed),
     )
     masks = (extras.bias, extras.seed, extras.key_lengths)
+    masked, plan = any(mask is not None for mask in masks), None
+    if options.group is not None:
+        geometry = Geometry(
+            grid, key_grid, options.heads, shapes.key_heads, shapes.head_dim, window, shift,
+            options.causal, masked, shapes.samples, like.itemsize, shapes.widths,
+        )  # fmt: skip
+        link = link_for(by_name(options.group))
+        plan = plan_for(geometry, options.strategy, options.chunks, link)
     layer = Layer(
-        projections=shapes.projections and options.group is None,
+        projections=shapes.projections and (plan is None or isinstance(plan, WindowsPlan)),
         dtype=str(like.dtype).removeprefix("torch."),
         head_dim=shapes.head_dim,
         length=length_bucket(spec.key_groups.longest),
         indirect=groups.rows is not None,
         transforms=spec.transforms,
-        masks=options.return_lse or any(mask is not None for mask in masks),
+        masks=options.return_lse or masked,
         training=options.save,
     )
     backend = selection.resolve(options.backend, like, layer)
-    call = Call(options, shapes, like.itemsize, grid, key_grid, spec, layer, backend)
+    call = Call(options, shapes, like.device, plan, grid, key_grid, spec, layer, backend)
     for observer in _observers:
         observer(like, call, extras)
     return call
@@ -181,7 +207,12 @@ def by_token(tensor: Tensor, trailing: int) -> Tensor:
     return tensor.reshape(shape[0], math.prod(shape[1:-trailing]), *shape[-trailing:])
 
 
-def _whole(shard: tuple[int, ...], axis: int, sizes: tuple[int, ...]) -> Grid:
+def _whole(shard: tuple[int, ...], options: Options, sizes: tuple[int, ...]) -> Grid:
+    """Replicated tokens count as part of the first and the last rank's shard."""
+    axis, sizes = (
+        options.dim - 1,
+        (sizes[0] + options.front, *sizes[1:-1], sizes[-1] + options.back),
+    )
     return Grid((*shard[:axis], sum(sizes), *shard[axis + 1 :]), axis, sizes)
 
 

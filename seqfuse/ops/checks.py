@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from seqfuse.comm.collectives import checked_sizes
-from seqfuse.comm.group import SequenceParallel, rank_and_size
+from seqfuse.comm.group import SequenceParallel, rank_and_size, team_size
 from seqfuse.layout.rope import Rope
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -192,8 +192,30 @@ def parallel_type(value: SequenceParallel | None) -> None:
         )
 
 
+def replicated(
+    value: Sequence[int], grid: Sequence[int], window: Sequence[int] | None
+) -> tuple[int, int]:
+    if not isinstance(value, (list, tuple)) or len(value) != 2 or not all(map(is_int, value)):
+        raise TypeError(f"replicated must be two ints, (front, back), got {value!r}")
+    front, back = frozen(value) or ()
+    if front == 0 and back == 0:
+        return 0, 0
+    if len(grid) != 1 or window is not None:
+        raise ValueError(
+            f"replicated needs a 1-D grid and no window, got grid {tuple(grid)} and window {window}"
+        )
+    if front < 0 or back < 0 or front + back > grid[0]:
+        raise ValueError(
+            f"replicated must be at least 0 and fit into the input's {grid[0]} tokens, got {value}"
+        )
+    return front, back
+
+
 def sharding(
-    parallel: SequenceParallel | None, shard_sizes: Sequence[int] | None, grid: Sequence[int]
+    parallel: SequenceParallel | None,
+    shard_sizes: Sequence[int] | None,
+    grid: Sequence[int],
+    replicated: int = 0,
 ) -> str | None:
     """The name of the group to exchange with; None for one device, or a group of one."""
     parallel_type(parallel)
@@ -202,15 +224,17 @@ def sharding(
             raise ValueError("shard_sizes needs parallel=SequenceParallel(...)")
         return None
     rank, ranks = rank_and_size(parallel.group_name)
+    team_size(parallel.strategy, ranks)
     if parallel.dim > len(grid):
         raise ValueError(
             f"parallel.dim must be a grid axis, from 1 to {len(grid)}, got {parallel.dim}"
         )
     if shard_sizes is not None:
         sizes = checked_sizes(shard_sizes, ranks, "shard_sizes")
-        if sizes[rank] != grid[parallel.dim - 1]:
+        if sizes[rank] + replicated != grid[parallel.dim - 1]:
             raise ValueError(
                 f"shard_sizes {sizes} give rank {rank} a length of {sizes[rank]}, but its input "
                 f"has {grid[parallel.dim - 1]} along dim {parallel.dim}"
+                + (f", of which {replicated} are replicated" if replicated else "")
             )
     return parallel.group_name if ranks > 1 else None

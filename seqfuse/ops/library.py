@@ -21,7 +21,7 @@ class Outputs(NamedTuple):
     """What a forward op returns. Tensors that a call does not need are empty."""
 
     result: Tensor
-    second: Tensor  # `attention`: the log-sum-exp. `attention_block`: attention's output
+    second: Tensor  # `attention`: the log-sum-exp. `attention_block`: empty
     stash: Tensor  # flat; whatever else the strategy keeps for backward
     stats: Tensor  # the same in float32
     sizes: Tensor  # the shard sizes, if they were exchanged
@@ -87,11 +87,12 @@ class AttentionOp:
 
         names = ["dsecond", *(operand.split()[1] for operand in operands), *Outputs._fields]
         saved = ", ".join(f"Tensor? {name}" for name in names)
+        required = shared.replace("=0", "")  # defaults serve programs exported without them
         backward_op = torch.library.custom_op(
             f"seqfuse::{name}_backward",
             run_backward,
             mutates_args=(),
-            schema=f"(Tensor dresult, {saved}, {shared}, SymInt[] key_shape, bool[] wanted) -> "
+            schema=f"(Tensor dresult, {saved}, {required}, SymInt[] key_shape, bool[] wanted) -> "
             + _tensors(self._count + LEARNED_EXTRAS),
         )
         backward_op.register_fake(

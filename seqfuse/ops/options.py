@@ -36,11 +36,26 @@ class Options(NamedTuple):
     shard_sizes: Sequence[int] | None
     backend: str
     save: bool  # whether backward may follow
+    front: int = 0  # tokens that every rank holds before its shard
+    back: int = 0
+
+    @property
+    def replicated(self) -> tuple[int, int]:
+        return self.front, self.back
+
+    @property
+    def may_stay(self) -> bool:
+        """Whether the arguments alone show that no group crosses a shard, so no token need move."""
+        if self.group is None:
+            return True
+        apart = self.window is not None and self.window[self.dim - 1] == 1
+        return apart and self.strategy in ("auto", "windows")
 
 
 EXTRAS_SCHEMA = ", ".join(f"Tensor? {name}" for name in Extras._fields)
 OPTIONS_SCHEMA = (
     "int heads, SymInt[]? window, SymInt[]? shift, bool causal, float? scale, float norm_eps, "
     "bool halves, bool packed, float dropout_p, bool return_lse, str? group, int dim, "
-    "str strategy, int? chunks, SymInt[]? shard_sizes, str backend, bool save"
+    "str strategy, int? chunks, SymInt[]? shard_sizes, str backend, bool save, "
+    "SymInt front=0, SymInt back=0"
 )

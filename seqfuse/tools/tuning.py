@@ -59,7 +59,7 @@ class Replica:
             extras = extras._replace(cos=cos, sin=sin)
         if extras.bias is not None:
             extras = extras._replace(bias=part(extras.bias, 1, slice(heads)))
-        options = options._replace(heads=heads, group=None, shard_sizes=None)
+        options = options._replace(heads=heads, group=None, shard_sizes=None, front=0, back=0)
         return cls(seen.layer, like.detach().new_empty(0), sizes, extras, options)
 
     def fill(self) -> None:

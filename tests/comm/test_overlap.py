@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 import seqfuse
 from seqfuse.comm import executor
 from seqfuse.comm.executor import Compute, Follow, Start, Wait
-from seqfuse.comm.pipeline import RoundTrip, schedule
+from seqfuse.comm.pipeline import RoundTrip, one_step, schedule
 from tests.support.cases import Case, check_attention, check_block
 from tests.support.compare import evaluate
 from tests.support.ranks import on_ranks
@@ -189,7 +189,7 @@ def test_happens_before(kind, chunks):
 @pytest.mark.parametrize("chunks", range(2, 9))
 def test_compute_lies_between_every_start_and_its_wait(chunks):
     wires = [[[object()] for _ in range(chunks)] for _ in range(2)]
-    steps = schedule(RoundTrip(print, wires[0], print, wires[1], print, print))
+    steps = schedule(RoundTrip(print, wires[0], one_step(print, chunks), wires[1], print, print))
     waits = {step.exchange: i for i, step in enumerate(steps) if isinstance(step, Wait)}
     assert len(waits) == 2 * chunks
     for i, step in enumerate(steps):

@@ -51,7 +51,8 @@ SHARED = [
     (TypeError, "parallel", {"parallel": True}),
     (ValueError, "process group", {"parallel": SequenceParallel()}),
     (ValueError, "shard_sizes", {"shard_sizes": (4,)}),
-    (ValueError, "replicated", {"replicated": (1, 0)}),
+    (ValueError, "replicated needs a 1-D grid", {"replicated": (1, 0)}),
+    (TypeError, "replicated must be two ints", {"replicated": 3}),
 ]
 ATTENTION = [
     (TypeError, "q", {"q": [1.0]}),

@@ -19,7 +19,7 @@ from tests.support.sharded import sharded
 
 
 def both_ops(case, backend, options, sizes=None, tell=False):
-    parallel = SequenceParallel(**options)
+    parallel = SequenceParallel(strategy="heads", **options)
     with recording() as launches:
         if case.key_grid is None and case.key_heads is None:
             check_block(case, backend, sharded(seqfuse.attention_block, parallel, sizes, tell))
@@ -37,7 +37,7 @@ def test_random_cases(seed):
     dim = rng.randint(1, len(case.grid))
     cuts = [0, *sorted(rng.randint(0, case.grid[dim - 1]) for _ in range(ranks - 1))]
     sizes = tuple(b - a for a, b in zip(cuts, [*cuts[1:], case.grid[dim - 1]], strict=True))
-    options = {"dim": dim, "chunks": rng.choice([None, 1, 2, 3, 9]), "strategy": "heads"}
+    options = {"dim": dim, "chunks": rng.choice([None, 1, 2, 3, 9])}
     launches = on_ranks(ranks, both_ops, case, backend, options, sizes, rng.random() < 0.5)
     assert bool(launches[0]) == (backend != "torch")
 
@@ -70,7 +70,7 @@ def test_awkward_shapes(case, backend):
 
 
 def with_bias(shape, backend):
-    case, parallel = Case((3, 4), heads=5), SequenceParallel(dim=2, chunks=3)
+    case, parallel = Case((3, 4), heads=5), SequenceParallel(None, 2, "heads", 3)
     check_attention(case, backend, sharded(seqfuse.attention, parallel), bias=case.random(*shape))
     check_block(case, backend, sharded(seqfuse.attention_block, parallel), bias=case.random(*shape))
 
@@ -86,7 +86,7 @@ def dropout_as_on_one_device(window, backend):
     results = []
     for op in (
         seqfuse.attention_block,
-        sharded(seqfuse.attention_block, SequenceParallel(dim=2, chunks=2)),
+        sharded(seqfuse.attention_block, SequenceParallel(None, 2, "heads", 2)),
     ):
         torch.manual_seed(3)
         options = {"num_heads": 5, "window": window, "dropout_p": 0.4}

@@ -21,20 +21,33 @@ class _Replicated(torch.autograd.Function):
         return (total / dist.get_world_size(ctx.group)).to(grad), None
 
 
-def sharded(op, parallel, sizes=None, tell=False):
+def sharded(op, parallel, sizes=None, tell=False, replicated=(0, 0)):
     """`op` between `split` and `gather`. With `tell`, it is given `shard_sizes`."""
-    group, dim = parallel.group, parallel.dim
+    group, dim, (front, back) = parallel.group, parallel.dim, replicated
+
+    def around(x, ends, middle):
+        if not front + back:
+            return middle(x)
+        first, shard, last = x.split([front, x.shape[1] - front - back, back], 1)
+        return torch.cat([ends(first), middle(shard), ends(last)], 1)
+
+    def enter(x):
+        return around(
+            x, lambda t: _Replicated.apply(t, group), lambda t: seqfuse.split(t, dim, group, sizes)
+        )
+
+    def leave(y):
+        return around(y, lambda t: t, lambda t: seqfuse.gather(t, dim, group))
 
     def run(**arguments):
         for name, value in arguments.items():
             if name in ("x", "q", "k", "v"):
-                arguments[name] = seqfuse.split(value, dim, group, sizes)
+                arguments[name] = enter(value)
             elif isinstance(value, torch.Tensor) and value.requires_grad:
                 arguments[name] = _Replicated.apply(value, group)
-        result = op(**arguments, parallel=parallel, shard_sizes=sizes if tell else None)
-        if isinstance(result, tuple):
-            return tuple(seqfuse.gather(part, dim, group) for part in result)
-        return seqfuse.gather(result, dim, group)
+        options = {"shard_sizes": sizes if tell else None, "replicated": replicated}
+        result = op(**arguments, parallel=parallel, **options)
+        return tuple(map(leave, result)) if isinstance(result, tuple) else leave(result)
 
     return run
 

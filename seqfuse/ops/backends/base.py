@@ -1,6 +1,7 @@
 """What a backend must do, and torch's matmul as the default for the projections."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -31,10 +32,10 @@ class Cotangents(NamedTuple):
 
 
 class BlockResult(NamedTuple):
-    """The output, and what backward needs. That is the same on every backend."""
+    """The output, and what backward needs: the same on every backend. All are contiguous."""
 
     y: Tensor  # [B, L, outputs]
-    qkv: Tensor  # [B, L, 3, heads, D], before norm and RoPE
+    qkv: Tensor | None  # [B, L, 3, heads, D], before norm and RoPE; None if nothing is saved
     out: Tensor
     lse: Tensor
 
@@ -83,23 +84,33 @@ class Backend(ABC):
     ) -> None:
         """Fill `grads`, and add to `sums`."""
         if result.out.numel() and inputs[1].numel():
+            sums = without_row_bias(sums, result.lse, cotangents.lse, spec.groups.rows)
             self._attend_backward(inputs, result, cotangents, grads, spec, sums)
         else:
             for grad in grads:
                 grad.zero_()
 
-    def block(self, x: Tensor, weights: Weights, heads: int, spec: Spec, save: bool) -> BlockResult:
-        """The whole layer on `x[B, L, C]`. Without `save`, only `y` need be filled."""
-        result = new_block_result(x, weights, heads)
-        rows = x.flatten(0, 1)
-        self.project(rows, weights.qkv_weight, weights.qkv_bias, one_piece(result.qkv))
-        self.attend(split_qkv(result.qkv), Attended(result.out, result.lse), spec)
+    def block(self, x: Tensor, weights: Weights, result: BlockResult, spec: Spec) -> None:
+        """The whole layer on `x[B, L, C]`. Without `result.qkv`, only `y` need be filled."""
+        samples, tokens, *head = result.out.shape
+        packed = x.new_empty((samples, tokens, 3, *head)) if result.qkv is None else result.qkv
+        self.project(x.flatten(0, 1), weights.qkv_weight, weights.qkv_bias, one_piece(packed))
+        self.attend(split_qkv(packed), Attended(result.out, result.lse), spec)
         self.project_out(result, weights)
-        return result
 
     def project_out(self, result: BlockResult, weights: Weights) -> None:
         rows = one_piece(result.out)[0]
         self.project(rows, weights.out_weight, weights.out_bias, one_piece(result.y))
+
+    def transform(self, q: Tensor, k: Tensor, spec: Spec) -> tuple[Tensor, Tensor]:
+        """Norm and RoPE alone, for keys that travel after them. A bare core has neither."""
+        raise NotImplementedError
+
+    def transform_backward(
+        self, q: Tensor, k: Tensor, dq: Tensor, dk: Tensor, spec: Spec, sums: SpecGrads
+    ) -> None:
+        """Turn `dq` and `dk`, in place, into the gradients of the raw `q` and `k`."""
+        raise NotImplementedError
 
     @abstractmethod
     def _attend(self, inputs: QKV, result: Attended, spec: Spec) -> None:
@@ -118,16 +129,24 @@ class Backend(ABC):
         """`attend_backward`, given at least one query and one key."""
 
 
+def without_row_bias(
+    sums: SpecGrads, lse: Tensor, dlse: Tensor | None, rows: Tensor | None = None
+) -> SpecGrads:
+    """The sums that are left once the gradient of a bias that is equal for all keys is added.
+
+    Such a bias moves the log-sum-exp and nothing else. Summing over scores would add only noise.
+    """
+    if sums.bias is None or sums.bias.shape[3] != 1:
+        return sums
+    if dlse is not None:
+        moved = dlse.where(lse.isfinite(), 0)
+        moved = moved if rows is None else moved[:, rows]
+        sums.bias.add_(moved.mT[..., None].sum_to_size(sums.bias.shape))
+    return replace(sums, bias=None)
+
+
 def new_attended(like: Tensor, shape: tuple[int, ...]) -> Attended:
     return Attended(like.new_empty(shape), like.new_empty(shape[:-1], dtype=wide(like.dtype)))
-
-
-def new_block_result(x: Tensor, weights: Weights, heads: int, qkv: bool = True) -> BlockResult:
-    """Without `qkv`, that tensor is empty."""
-    tokens, head = x.shape[:2], (heads, weights.out_weight.shape[1] // heads)
-    y = x.new_empty((*tokens, weights.out_weight.shape[0]))
-    packed = x.new_empty((*tokens, 3, *head) if qkv else 0)
-    return BlockResult(y, packed, *new_attended(x, (*tokens, *head)))
 
 
 def split_qkv(packed: Tensor) -> QKV:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from seqfuse.layout.dropout import keep_mask, keep_scale
 from seqfuse.layout.spec import Spec, part, wide
-from seqfuse.ops.backends.base import QKV
+from seqfuse.ops.backends.base import QKV, Attended
 from seqfuse.ops.backends.slabs import Slab
 
 QUERIES = 128
@@ -56,14 +56,24 @@ class Blockwise:
             out[block.of_queries] = self._apart(self._stacked(p) @ self.v[block.of_keys])
         return out, lse
 
-    def backward(self, dout: Tensor, dlse: Tensor | None, dbias: Tensor | None) -> QKV:
+    def backward(
+        self, result: Attended | None, dout: Tensor, dlse: Tensor | None, dbias: Tensor | None
+    ) -> QKV:
+        """`result` is given if these are only some of the keys: it is the one over all."""
         dq, dk, dv = torch.empty_like(self.q), torch.zeros_like(self.k), torch.zeros_like(self.v)
         for block in self._blocks():
-            p, kept = self._softmax(block)[0], self._kept(block)
+            if result is None:
+                p = self._softmax(block)[0]
+            else:
+                p = _weights(self._scores(block), result.lse[block.of_queries][..., None])
+            kept = self._kept(block)
             do = self._stacked(dout[block.of_queries].to(p.dtype))
             dv[block.of_keys] += self._stacked(self._dropped(p, kept)).mT @ do
             dp = self._dropped(self._apart(do @ self.v[block.of_keys].mT), kept)
-            delta = (p * dp).sum(-1)
+            if result is None:
+                delta = (p * dp).sum(-1)
+            else:
+                delta = (self._apart(do) * result.out[block.of_queries]).sum(-1)
             if dlse is not None:
                 delta -= dlse[block.of_queries]
             ds = dp.sub_(delta[..., None]).mul_(p)
@@ -95,6 +105,13 @@ class Blockwise:
 
     def _softmax(self, block: Block) -> tuple[Tensor, Tensor]:
         """The weights `[n, heads, queries, keys]` and the log-sum-exp. A row with no key is 0."""
+        scores = self._scores(block)
+        top = scores.amax(-1, keepdim=True)
+        p = _weights(scores, top)
+        total = p.sum(-1, keepdim=True)  # at least 1, unless the row has no key
+        return p.div_(total.clamp(min=1)), (top + total.log())[..., 0]
+
+    def _scores(self, block: Block) -> Tensor:
         q = self._stacked(self.q[block.of_queries])
         scores = self._apart(q @ self.k[block.of_keys].mT).mul_(self.spec.scale)
         if self.spec.bias is not None:
@@ -109,10 +126,7 @@ class Blockwise:
         if self.spec.causal:
             later = self._numbers(block.keys) > self._numbers(block.queries)[:, None]
             scores.masked_fill_(later, -torch.inf)
-        top = scores.amax(-1, keepdim=True)
-        p = scores.sub_(top.masked_fill(top == -torch.inf, 0)).exp_()
-        total = p.sum(-1, keepdim=True)  # at least 1, unless the row has no key
-        return p.div_(total.clamp(min=1)), (top + total.log())[..., 0]
+        return scores
 
     def _kept(self, block: Block) -> Tensor | None:
         dropout, rows = self.spec.dropout, self.rows
@@ -122,7 +136,9 @@ class Blockwise:
         sample = rows.samples.start + n // rows.count
         head = dropout.first_head + self._numbers(block.heads)[:, None, None]
         query = rows.start + n % rows.count * rows.size + self._numbers(block.queries)[:, None]
-        return keep_mask(dropout.seed, dropout.p, sample, head, query, self._numbers(block.keys))
+        query = query if dropout.entries is None else dropout.entries[query]
+        key = dropout.first_key + self._numbers(block.keys)
+        return keep_mask(dropout.seed, dropout.p, sample, head, query, key)
 
     def _dropped(self, x: Tensor, kept: Tensor | None) -> Tensor:
         if kept is None or self.spec.dropout is None:
@@ -144,3 +160,7 @@ class Blockwise:
 
     def _apart(self, x: Tensor) -> Tensor:
         return x.unflatten(2, (self.sharing, -1)).flatten(1, 2)
+
+
+def _weights(scores: Tensor, top: Tensor) -> Tensor:
+    return scores.sub_(top.masked_fill(top == -torch.inf, 0)).exp_()

@@ -18,6 +18,17 @@ SLAB_ON_CPU, SLAB_ON_GPU = 1 << 17, 1 << 26
 
 
 class TorchBackend(Backend):
+    def transform(self, q: Tensor, k: Tensor, spec: Spec) -> tuple[Tensor, Tensor]:
+        new_q, new_k = _whole(q, k, spec)
+        return new_q.value[:, 0], new_k.value[:, 0]
+
+    def transform_backward(
+        self, q: Tensor, k: Tensor, dq: Tensor, dk: Tensor, spec: Spec, sums: SpecGrads
+    ) -> None:
+        new_q, new_k = _whole(q, k, spec)
+        dq.copy_(new_q.backward(dq[:, None], sums.q_norm)[:, 0])
+        dk.copy_(new_k.backward(dk[:, None], sums.k_norm)[:, 0])
+
     def _attend(self, inputs: QKV, result: Attended, spec: Spec) -> None:
         if (index := _unpacking(spec)) is not None:
             inputs = inputs[0], inputs[1][0, index], inputs[2][0, index]
@@ -56,11 +67,14 @@ class TorchBackend(Backend):
             q, k, seen = _gather(inputs, spec, slab)
             dout = _by_head(rows.take(cotangents.out))
             dlse = None if cotangents.lse is None else _by_head(rows.take(cotangents.lse))
-            if dlse is None and (kernel := _fused_kernel(seen, spec, backward=True)):
-                out, lse = (_by_head(rows.take(tensor)) for tensor in result)
-                dq, dk, dv = kernel.backward(seen, out, lse, dout)
+            kernel = _fused_kernel(seen, spec, backward=True) if dlse is None else None
+            saved = None
+            if kernel or spec.partial:
+                saved = Attended(*(_by_head(rows.take(tensor)) for tensor in result))
+            if kernel and saved:
+                dq, dk, dv = kernel.backward(seen, *saved, dout)
             else:
-                dq, dk, dv = Blockwise(seen, spec, slab).backward(dout, dlse, sums.bias)
+                dq, dk, dv = Blockwise(seen, spec, slab).backward(saved, dout, dlse, sums.bias)
             rows.put(grads[0], q.backward(_by_token(dq, rows), sums.q_norm))
             keys.put(grads[1], k.backward(_by_token(dk, keys), sums.k_norm))
             keys.put(grads[2], _by_token(dv, keys))
@@ -82,14 +96,26 @@ def _slabs(q: Tensor, spec: Spec) -> Iterator[Slab]:
     return slabs(spec, q.shape[0], min(elements // (q.shape[2] * q.shape[3]), sdpa.CUDA_GRID_LIMIT))
 
 
-def _gather(inputs: QKV, spec: Spec, slab: Slab) -> tuple[Transformed, Transformed, QKV]:
-    """The slab's q and k through norm and RoPE, and all three as `[N, heads, L, D]`."""
+def _transformed(q: Tensor, k: Tensor, spec: Spec, slab: Slab) -> tuple[Transformed, Transformed]:
     q_angles = k_angles = None
     if spec.rotary is not None:
         q_angles = Angles.of(spec.rotary, slab.queries)
         k_angles = q_angles if slab.keys == slab.queries else Angles.of(spec.rotary, slab.keys)
-    q = Transformed(slab.queries.take(inputs[0]), spec.q_norm, spec.norm_eps, q_angles)
-    k = Transformed(slab.keys.take(inputs[1]), spec.k_norm, spec.norm_eps, k_angles)
+    return (
+        Transformed(slab.queries.take(q), spec.q_norm, spec.norm_eps, q_angles),
+        Transformed(slab.keys.take(k), spec.k_norm, spec.norm_eps, k_angles),
+    )
+
+
+def _whole(q: Tensor, k: Tensor, spec: Spec) -> tuple[Transformed, Transformed]:
+    """All rows, as one group of each sample."""
+    rows = (Rows(slice(0, t.shape[0]), 0, 1, t.shape[1], None) for t in (q, k))
+    return _transformed(q, k, spec, Slab(*rows))
+
+
+def _gather(inputs: QKV, spec: Spec, slab: Slab) -> tuple[Transformed, Transformed, QKV]:
+    """The slab's q and k through norm and RoPE, and all three as `[N, heads, L, D]`."""
+    q, k = _transformed(inputs[0], inputs[1], spec, slab)
     return q, k, (_by_head(q.value), _by_head(k.value), _by_head(slab.keys.take(inputs[2])))
 
 

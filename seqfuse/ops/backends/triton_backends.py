@@ -13,7 +13,6 @@ from seqfuse.ops.backends.base import (
     BlockResult,
     Cotangents,
     Weights,
-    new_block_result,
     split_qkv,
 )
 
@@ -23,6 +22,14 @@ class AfterNormRope(Backend):
 
     def __init__(self, core: Backend) -> None:
         self.core = core
+
+    def transform(self, q: Tensor, k: Tensor, spec: Spec) -> tuple[Tensor, Tensor]:
+        return norm_rope.forward(dense_rows(q), dense_rows(k), spec)
+
+    def transform_backward(
+        self, q: Tensor, k: Tensor, dq: Tensor, dk: Tensor, spec: Spec, sums: SpecGrads
+    ) -> None:
+        norm_rope.backward(dense_rows(q), dense_rows(k), dq, dk, spec, sums)
 
     def _attend(self, inputs: QKV, result: Attended, spec: Spec) -> None:
         q, k, v = _dense(inputs)
@@ -84,7 +91,7 @@ class TritonBackend(AfterNormRope):
         sums: SpecGrads,
     ) -> None:
         tile = short.fitting_tile("short_backward", *inputs[:2], spec)
-        if tile and sums.bias is None:
+        if tile and sums.bias is None and not spec.partial:
             dout = dense_rows(cotangents.out)
             short.backward(_dense(inputs), dout, cotangents.lse, grads, spec, sums, tile)
         else:
@@ -99,30 +106,28 @@ class FusedBackend(TritonBackend):
     ) -> None:
         linear.linear(x, weight, bias, out, add)
 
-    def block(self, x: Tensor, weights: Weights, heads: int, spec: Spec, save: bool) -> BlockResult:
+    def block(self, x: Tensor, weights: Weights, result: BlockResult, spec: Spec) -> None:
         x = dense_rows(x)
-        like = x.new_empty(1).expand(*x.shape[:2], heads, weights.out_weight.shape[1] // heads)
-        tile = short.fitting_tile("block_forward", like, like, spec)
+        tile = short.fitting_tile("block_forward", result.out, result.out, spec)
         if x.numel() == 0 or not (tile or spec.transforms):  # no epilogue, so the plain projection
-            return super().block(x, weights, heads, spec, save)
-        result = new_block_result(x, weights, heads, qkv=save)
+            super().block(x, weights, result, spec)
+            return
         first = weights.qkv_weight, weights.qkv_bias
         if tile:
-            saved = (*split_qkv(result.qkv), result.lse) if save else None
+            saved = None if result.qkv is None else (*split_qkv(result.qkv), result.lse)
             second = weights.out_weight, weights.out_bias
             block.forward(x, first, second, result.y, saved, result.out, spec, tile)
-            return result
+            return
 
-        if save:
+        if result.qkv is None:
+            raw, v = None, torch.empty_like(result.out)
+        else:
             raw_q, raw_k, v = split_qkv(result.qkv)
             raw = raw_q, raw_k
-        else:
-            raw, v = None, torch.empty_like(result.out)
         q, k = torch.empty_like(result.out), torch.empty_like(result.out)
         qkv.forward(x, *first, raw, (q, k, v), spec)
         self.attend((q, k, v), Attended(result.out, result.lse), spec.without_transforms())
         self.project_out(result, weights)
-        return result
 
 
 def _dense(inputs: QKV) -> QKV:

@@ -1,63 +1,66 @@
-"""The `heads` strategy: trade sequence shards for head shards, attend, and trade back.
+"""`heads`, `ring` and their hybrids: trade sequence shards for head shards, attend, trade back.
 
-Heads travel in chunks, so that one chunk's transfer hides behind another's compute. Under GQA a
-"head" here is a key head with all the query heads that share it.
+Heads travel in chunks, so that one chunk's transfer hides behind another's compute. With several
+teams, a chunk's attention is a ring. Under GQA a "head" here is a key head with all the query heads
+that share it.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from torch import Tensor
 
-from seqfuse.comm import executor
-from seqfuse.comm.group import by_name
-from seqfuse.comm.links import default_chunks, link_for
-from seqfuse.comm.pipeline import RoundTrip, lane_of, schedule
-from seqfuse.comm.plan import heads_on_rank, plan_heads
-from seqfuse.comm.wire import Route, Wire
-from seqfuse.layout.spec import SpecGrads, wide
+from seqfuse.comm.executor import Compute, Step
+from seqfuse.comm.heads_plan import Block, HeadsPlan, heads_on_rank
+from seqfuse.comm.pipeline import RoundTrip, lane_of
+from seqfuse.comm.wire import Wire, route_of
+from seqfuse.layout.spec import SpecGrads
 from seqfuse.ops.backends.base import (
     QKV,
     Attended,
     Cotangents,
     Weights,
     new_attended,
-    new_block_result,
     one_piece,
     split_qkv,
 )
 from seqfuse.ops.call import Call
-from seqfuse.ops.strategies.base import Kept, Strategy
+from seqfuse.ops.strategies.base import Exchanging, Kept, Projections
+from seqfuse.ops.strategies.ring import RingBackward, RingForward
 
 
-class Heads(Strategy):
-    def __init__(self, call: Call) -> None:
+class Heads(Exchanging):
+    def __init__(self, call: Call, plan: HeadsPlan) -> None:
         super().__init__(call)
-        options, shapes = call.options, call.shapes
-        assert options.group is not None
-        self.group = by_name(options.group)
-        rank, ranks = self.group.rank(), self.group.size()
-        self.head_dim, self.sharing = shapes.head_dim, options.heads // shapes.key_heads
-        per_rank = 4 * shapes.samples * call.grid.tokens * options.heads * self.head_dim // ranks
-        link = link_for(self.group)
-        depth = options.chunks or default_chunks(per_rank * call.itemsize, link)
-        self.chunks = plan_heads(shapes.key_heads, ranks, depth)
-        self.route = Route(self.chunks, rank, shapes.samples, call.grid.shard_tokens)
-        self.key_route = Route(self.chunks, rank, shapes.samples, call.key_grid.shard_tokens)
-        own = shapes.samples * heads_on_rank(shapes.key_heads, rank, ranks)
+        shapes, self.plan, self.chunks = call.shapes, plan, plan.chunks
+        self.head_dim, self.sharing = shapes.head_dim, call.options.heads // shapes.key_heads
+        self.route, self.key_route = (
+            route_of(plan, side.deal, self.rank, call.device)
+            for side in (plan.ring.queries, plan.ring.keys)
+        )
+        own = shapes.samples * heads_on_rank(shapes.key_heads, self.route.seat, plan.team)
         # Rows of one head on the head side: of the queries, and of the keys.
-        self.rows = own * self.sharing * call.grid.tokens, own * call.key_grid.tokens
+        rows = own * self.sharing * sum(self.route.received), own * sum(self.key_route.received)
+        queries, keys = (count * self.head_dim for count in rows)
+        attended = shapes.samples * sum(self.route.sent) * call.options.heads * self.head_dim
+        # The head side of q, k, v and the output; for a layer, also the output's token side.
+        self.stash = (
+            [3 * queries, queries, attended] if shapes.widths else [queries, keys, keys, queries]
+        )
+        # The log-sum-exp, and a ring's excess.
+        self.stats = [rows[0]] * min(2, plan.ring.teams)
 
     def attention(self, inputs: QKV) -> tuple[Attended, Kept]:
         result, kept = new_attended(inputs[0], inputs[0].shape), self._new_kept(inputs[0])
-        *sent, out, lse = self._wires(kept, packed=False)
-        returned = [out, lse] if self.call.options.return_lse else [out]
-
-        def work(chunk: int) -> None:
-            self._attend(chunk, self._three(sent, chunk), out, lse)
-
-        shards = result.out, result.lse[..., None]
-        self._run(self._copy(Wire.pack, sent, inputs), sent, work, returned,
-                  self._copy(Wire.unpack, returned, shards))  # fmt: skip
+        sent, results = self._wires(kept)
+        returned = results[: 2 if self.call.options.return_lse else 1]
+        self._trip(
+            self._copy(Wire.pack, sent, inputs),
+            sent,
+            partial(self._attend, sent, results),
+            returned,
+            self._copy(Wire.unpack, returned, (result.out, result.lse[..., None])),
+        )
         return result, kept
 
     def attention_backward(
@@ -68,150 +71,152 @@ class Heads(Strategy):
         grads: QKV,
         sums: SpecGrads,
     ) -> None:
-        *inputs, out, lse = self._wires(kept, packed=False)
-        sent, shards = [out.twin()], [cotangents.out]
-        if self.call.options.return_lse:  # whether it was used or not: another rank may have
-            dlse = cotangents.lse
-            sent.append(lse.twin())
-            shards.append(
-                (kept.stats.new_zeros(grads[0].shape[:3]) if dlse is None else dlse)[..., None]
+        inputs, results = self._wires(kept)
+        shards = self._cotangents(cotangents)
+        sent, returned = ([w.twin() for w in wires] for wires in (results[: len(shards)], inputs))
+        with self._sums_by_chunk(sums, len(self.chunks)) as own_sums:
+            self._trip(
+                self._copy(Wire.pack, sent, shards),
+                sent,
+                partial(self._attend_backward, inputs, results, sent, returned, own_sums),
+                returned,
+                self._copy(Wire.unpack, returned, grads),
             )
-        returned, lanes = [wire.twin() for wire in inputs], self._lanes(sums)
 
-        def work(chunk: int) -> None:
-            saved = self._three(inputs, chunk), out, lse
-            self._attend_backward(chunk, *saved, sent, self._three(returned, chunk), lanes)
-
-        self._run(self._copy(Wire.pack, sent, shards), sent, work, returned,
-                  self._copy(Wire.unpack, returned, grads))  # fmt: skip
-        sums.add_(lanes[1])
-
-    def block(self, x: Tensor, weights: Weights) -> tuple[Tensor, Tensor, Kept]:
-        result = new_block_result(x, weights, self.call.options.heads, qkv=False)
-        kept = self._new_kept(x)
-        qkv, out, lse = self._wires(kept, packed=True)
-        rows, attended, y = _token_major(x), one_piece(result.out)[0], one_piece(result.y)
+    def block(self, x: Tensor, weights: Weights) -> tuple[Tensor, Kept]:
+        y, kept = x.new_empty((*x.shape[:2], weights.out_weight.shape[0])), self._new_kept(x)
+        (qkv,), results = self._wires(kept)
+        attended = self._attended(x, kept)
         cut = self.chunks[-1].first * self.head_dim  # the columns of all chunks but the last
 
-        def work(chunk: int) -> None:
-            self._attend(chunk, split_qkv(qkv.head_side(chunk)), out, lse)
-
         def project_out(columns: slice, bias: Tensor | None, add: bool) -> None:
-            self.backend.project(attended[:, columns], weights.out_weight[:, columns], bias, y, add)
+            rows, weight = one_piece(attended)[0, :, columns], weights.out_weight[:, columns]
+            self.backend.project(rows, weight, bias, one_piece(y), add)
 
-        self._run(
-            lambda chunk: self._project(chunk, rows, weights.qkv_weight, weights.qkv_bias, qkv),
+        self._trip(
+            self._project(x, weights.qkv_weight, weights.qkv_bias, qkv),
             [qkv],
-            work,
-            [out],
-            self._copy(Wire.unpack, [out], [result.out]),
+            partial(self._attend, [qkv], results),
+            results[:1],
+            self._copy(Wire.unpack, results[:1], [attended]),
             (lambda: project_out(slice(cut), weights.out_bias, False)) if cut else None,
         )
         project_out(slice(cut, None), None if cut else weights.out_bias, add=cut > 0)
-        return result.y, result.out, kept
+        return y, kept
 
     def block_backward(
         self,
-        attended: Tensor,
-        kept: Kept,
+        x: Tensor,
         weights: Weights,
+        kept: Kept,
         dy: Tensor,
-        dqkv: Tensor,
+        dx: Tensor | None,
         sums: SpecGrads,
-        meanwhile: Callable[[], None],
+        projections: Projections,
     ) -> None:
-        qkv, out, lse = self._wires(kept, packed=True)
-        dout, grads, lanes, rows = out.twin(), qkv.twin(), self._lanes(sums), _token_major(dy)
+        (qkv,), results = self._wires(kept)
+        dout, grads = results[0].twin(), qkv.twin()
+        dqkv = x.new_empty((*x.shape[:2], 3, *self.head))
+        with self._sums_by_chunk(sums, len(self.chunks)) as own_sums:
+            self._trip(
+                self._project(dy, weights.out_weight.T, None, dout),
+                [dout],
+                partial(self._attend_backward, [qkv], results, [dout], [grads], own_sums),
+                [grads],
+                partial(grads.unpack, shard=dqkv),
+                lambda: projections.out(one_piece(self._attended(x, kept))[0], one_piece(dy)[0]),
+            )
+        del dout, grads
+        self._project_back(dqkv, weights, dx)
+        projections.qkv(x.flatten(0, 1), one_piece(dqkv)[0])
 
-        def work(chunk: int) -> None:
-            saved = split_qkv(qkv.head_side(chunk)), out, lse
-            self._attend_backward(chunk, *saved, [dout], split_qkv(grads.head_side(chunk)), lanes)
-
-        self._run(
-            lambda chunk: self._project(chunk, rows, weights.out_weight.T, None, dout),
-            [dout],
-            work,
-            [grads],
-            lambda chunk: grads.unpack(chunk, dqkv),
-            meanwhile,
-        )
-        sums.add_(lanes[1])
-
-    def _run(
+    def _trip(
         self,
         fill: Callable[[int], None],
         sent: Sequence[Wire],
-        work: Callable[[int], None],
+        work: Callable[[int], list[Step]],
         returned: Sequence[Wire],
         drain: Callable[[int], None],
         meanwhile: Callable[[], None] | None = None,
     ) -> None:
-        chunks = range(len(self.chunks))
-        outward = [[wire.to_heads(chunk) for wire in sent] for chunk in chunks]
-        homeward = [[wire.to_tokens(chunk) for wire in returned] for chunk in chunks]
-        steps = schedule(RoundTrip(fill, outward, work, homeward, drain, meanwhile))
-        executor.run(steps, executor.runtime_for(self.group, sent[0].storage.device))
+        chunks, moves = range(len(self.chunks)), self.plan.moves
+        outward = [[wire.to_heads(chunk) for wire in sent if moves] for chunk in chunks]
+        homeward = [[wire.to_tokens(chunk) for wire in returned if moves] for chunk in chunks]
+        self._run(RoundTrip(fill, outward, work, homeward, drain, meanwhile))
 
     def _project(
-        self, chunk: int, rows: Tensor, weight: Tensor, bias: Tensor | None, wire: Wire
-    ) -> None:
-        """Project straight into the send buffer: it is the weight that is reordered, by rank."""
-        for block, buffer in wire.token_side(chunk):
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, wire: Wire
+    ) -> Callable[[int], None]:
+        """A step that projects straight into the send buffer: the weight is reordered, by rank."""
+        # Token-major: a view for consecutive tokens of one sample, and otherwise a copy.
+        rows = {team: x.transpose(0, 1)[own].flatten(0, 1) for team, own in self.route.tokens()}
 
-            def by_rank(
-                features: Tensor, ranks: int = block.ranks, heads: slice = block.heads
-            ) -> Tensor:
-                features = features.unflatten(0, (wire.slots, -1, self.head_dim))[:, heads]
-                return features.unflatten(1, (ranks, -1)).transpose(0, 1).flatten(0, 3)
+        def by_rank(features: Tensor, block: Block) -> Tensor:
+            features = features.unflatten(0, (wire.slots, -1, self.head_dim))[:, block.heads]
+            return features.unflatten(1, (block.ranks, -1)).transpose(0, 1).flatten(0, 3)
 
-            target = buffer.flatten(3).flatten(1, 2)
-            self.backend.project(
-                rows, by_rank(weight), None if bias is None else by_rank(bias), target
-            )
+        def project(chunk: int) -> None:
+            layers = {
+                block.heads.start: (
+                    by_rank(weight, block),
+                    None if bias is None else by_rank(bias, block),
+                )
+                for block in self.chunks[chunk].blocks
+            }
+            for team, block, buffer in wire.token_side(chunk):
+                target = buffer.flatten(3).flatten(1, 2)
+                self.backend.project(rows[team], *layers[block.heads.start], target)
 
-    def _attend(self, chunk: int, inputs: QKV, out: Wire, lse: Wire) -> None:
-        result = Attended(self._heads(out, chunk), lse.head_side(chunk).flatten(2))
-        self.backend.attend(inputs, result, self.spec.for_heads(self._query_heads(chunk)))
+        return project
+
+    def _attend(self, inputs: Sequence[Wire], results: Sequence[Wire], chunk: int) -> list[Step]:
+        lane, spec = lane_of(chunk, len(self.chunks)), self.spec.for_heads(self._query_heads(chunk))
+        qkv, (result, excess) = self._three(inputs, chunk), self._result(results, chunk)
+        if excess is None:
+            return [Compute(lane, f"work {chunk}", lambda: self.backend.attend(qkv, result, spec))]
+        ring = RingForward(self.plan, self.rank, self.backend, spec, qkv)
+        return ring.steps_for(result, excess, lane)
 
     def _attend_backward(
         self,
-        chunk: int,
-        inputs: QKV,
-        out: Wire,
-        lse: Wire,
+        inputs: Sequence[Wire],
+        results: Sequence[Wire],
         cotangents: Sequence[Wire],
-        grads: QKV,
-        lanes: Sequence[SpecGrads],
-    ) -> None:
-        heads = self._query_heads(chunk)
-        result = Attended(self._heads(out, chunk), lse.head_side(chunk).flatten(2))
+        grads: Sequence[Wire],
+        sums: Sequence[SpecGrads],
+        chunk: int,
+    ) -> list[Step]:
+        lane, heads = lane_of(chunk, len(self.chunks)), self._query_heads(chunk)
+        spec, own_sums = self.spec.for_heads(heads), sums[chunk].for_heads(heads)
+        qkv, (result, excess) = self._three(inputs, chunk), self._result(results, chunk)
         dlse = cotangents[1].head_side(chunk).flatten(2) if len(cotangents) > 1 else None
-        given = Cotangents(self._heads(cotangents[0], chunk), dlse)
-        sums = lanes[lane_of(chunk, len(self.chunks))].for_heads(heads)
-        self.backend.attend_backward(inputs, result, given, grads, self.spec.for_heads(heads), sums)
+        given, dqkv = Cotangents(self._heads(cotangents[0], chunk), dlse), self._three(grads, chunk)
+        if excess is None:
+            run = partial(self.backend.attend_backward, qkv, result, given, dqkv, spec, own_sums)
+            return [Compute(lane, f"work {chunk}", run)]
+        ring = RingBackward(self.plan, self.rank, self.backend, spec, qkv)
+        return ring.steps_for(result, excess, given, dqkv, own_sums, lane)
 
     def _new_kept(self, like: Tensor) -> Kept:
-        """Room for the head side of q, k, v and the output, and of the log-sum-exp."""
-        stats = like.new_empty(self.rows[0], dtype=wide(like.dtype))
-        return Kept(like.new_empty(2 * sum(self.rows) * self.head_dim), stats)
+        return Kept.new(like, sum(self.stash), sum(self.stats))
 
-    def _wires(self, kept: Kept, packed: bool) -> list[Wire]:
-        """Wires over `kept`: the packed QKV or q, k and v, then the output and the log-sum-exp."""
-        queries, keys = (rows * self.head_dim for rows in self.rows)
+    def _wires(self, kept: Kept) -> tuple[list[Wire], list[Wire]]:
+        """Over `kept`: the packed QKV or q, k and v; then the output and the statistics."""
         query, key = (
             (self.route, 1, self.sharing * self.head_dim),
             (self.key_route, 1, self.head_dim),
         )
-        layouts = [(self.route, 3, self.head_dim)] if packed else [query, key, key]
-        storages = kept.stash.split(
-            [3 * queries, queries] if packed else [queries, keys, keys, queries]
-        )
-        wires = [Wire(*layout, s) for layout, s in zip([*layouts, query], storages, strict=True)]
-        return [*wires, Wire(self.route, 1, self.sharing, kept.stats)]
+        layouts = [(self.route, 3, self.head_dim)] if self.call.shapes.widths else [query, key, key]
+        pieces = zip([*layouts, query], kept.stash.split(self.stash), strict=False)
+        *inputs, out = (Wire(*layout, storage) for layout, storage in pieces)
+        return inputs, [
+            out,
+            *(Wire(self.route, 1, self.sharing, s) for s in kept.stats.split(self.stats)),
+        ]
 
-    def _lanes(self, sums: SpecGrads) -> tuple[SpecGrads, SpecGrads]:
-        """The lanes run at the same time, so each adds to sums of its own."""
-        return sums, SpecGrads.zeros(self.spec, bias=sums.bias is not None)
+    def _attended(self, x: Tensor, kept: Kept) -> Tensor:
+        """Attention's output for this rank's own tokens."""
+        return kept.stash.split(self.stash)[-1].view(*x.shape[:2], *self.head)
 
     def _copy(
         self,
@@ -229,7 +234,7 @@ class Heads(Strategy):
         return copy
 
     def _query_heads(self, chunk: int) -> slice:
-        heads = self.chunks[chunk].heads_of(self.route.rank)
+        heads = self.chunks[chunk].heads_of(self.route.seat)
         return slice(heads.start * self.sharing, heads.stop * self.sharing)
 
     def _heads(self, wire: Wire, chunk: int) -> Tensor:
@@ -237,10 +242,12 @@ class Heads(Strategy):
         return wire.head_side(chunk)[:, :, 0].unflatten(3, (-1, self.head_dim)).flatten(2, 3)
 
     def _three(self, wires: Sequence[Wire], chunk: int) -> QKV:
+        if len(wires) == 1:
+            return split_qkv(wires[0].head_side(chunk))
         q, k, v = (self._heads(wire, chunk) for wire in wires)
         return q, k, v
 
-
-def _token_major(x: Tensor) -> Tensor:
-    """`[B, tokens, C]` as `[tokens·B, C]`: a view for one sample, and otherwise a copy."""
-    return x.transpose(0, 1).flatten(0, 1)
+    def _result(self, wires: Sequence[Wire], chunk: int) -> tuple[Attended, Tensor | None]:
+        """And the excess, in a ring."""
+        lse, *excess = (wire.head_side(chunk).flatten(2) for wire in wires[1:])
+        return Attended(self._heads(wires[0], chunk), lse), excess[0] if excess else None

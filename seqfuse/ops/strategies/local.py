@@ -1,28 +1,25 @@
-"""One device: nothing travels."""
+"""Nothing travels: one device, or shards that hold whole groups."""
 
-from collections.abc import Callable
-
-import torch
 from torch import Tensor
 
 from seqfuse.layout.spec import SpecGrads
 from seqfuse.ops.backends.base import (
     QKV,
     Attended,
+    BlockResult,
     Cotangents,
     Weights,
     new_attended,
     one_piece,
-    split_qkv,
 )
-from seqfuse.ops.strategies.base import Kept, Strategy
+from seqfuse.ops.strategies.base import Kept, Projections, Strategy
 
 
 class Local(Strategy):
     def attention(self, inputs: QKV) -> tuple[Attended, Kept]:
         result = new_attended(inputs[0], inputs[0].shape)
         self.backend.attend(inputs, result, self.spec)
-        return result, Kept.nothing(inputs[0])
+        return result, Kept.new(inputs[0])
 
     def attention_backward(
         self,
@@ -35,26 +32,32 @@ class Local(Strategy):
         assert local is not None
         self.backend.attend_backward(*local, cotangents, grads, self.spec, sums)
 
-    def block(self, x: Tensor, weights: Weights) -> tuple[Tensor, Tensor, Kept]:
-        options = self.call.options
-        result = self.backend.block(x, weights, options.heads, self.spec, options.save)
-        return result.y, result.out, Kept(result.qkv.view(-1), result.lse.view(-1))
+    def block(self, x: Tensor, weights: Weights) -> tuple[Tensor, Kept]:
+        rows = x.shape[0] * x.shape[1] * self.head[0]
+        kept = Kept.new(x, (4 if self.call.options.save else 1) * rows * self.head[1], rows)
+        y = x.new_empty((*x.shape[:2], weights.out_weight.shape[0]))
+        self.backend.block(x, weights, self._result(y, kept), self.spec)
+        return y, kept
 
     def block_backward(
         self,
-        attended: Tensor,
-        kept: Kept,
+        x: Tensor,
         weights: Weights,
+        kept: Kept,
         dy: Tensor,
-        dqkv: Tensor,
+        dx: Tensor | None,
         sums: SpecGrads,
-        meanwhile: Callable[[], None],
+        projections: Projections,
     ) -> None:
-        dout = torch.empty_like(attended)
-        self.backend.project(one_piece(dy)[0], weights.out_weight.T, None, one_piece(dout))
-        inputs = split_qkv(kept.stash.view(dqkv.shape))
-        result = Attended(attended, kept.stats.view(attended.shape[:3]))
-        grads = split_qkv(dqkv)
-        self.backend.attend_backward(inputs, result, Cotangents(dout), grads, self.spec, sums)
-        del dout
-        meanwhile()
+        saved, dqkv = self._result(dy, kept), x.new_empty((*x.shape[:2], 3, *self.head))
+        self._attend_backward_from(dy, weights, saved, dqkv, self.spec, sums)
+        self._project_back(dqkv, weights, dx)
+        projections.out(one_piece(saved.out)[0], one_piece(dy)[0])
+        projections.qkv(x.flatten(0, 1), one_piece(dqkv)[0])
+
+    def _result(self, y: Tensor, kept: Kept) -> BlockResult:
+        """The stash is attention's output, and in training the packed QKV after it."""
+        tokens, cut = y.shape[:2], kept.stats.numel() * self.head[1]
+        qkv = kept.stash[cut:].view(*tokens, 3, *self.head) if self.call.options.save else None
+        out = kept.stash[:cut].view(*tokens, *self.head)
+        return BlockResult(y, qkv, out, kept.stats.view(out.shape[:3]))

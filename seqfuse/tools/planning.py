@@ -1,0 +1,65 @@
+"""`python -m seqfuse plan`: the cost model's view of one layer, as a table."""
+
+import math
+
+from seqfuse.comm import cost
+from seqfuse.comm.collectives import checked_sizes
+from seqfuse.comm.geometry import Geometry
+from seqfuse.comm.links import Link
+from seqfuse.layout.shards import Grid, chunk_sizes
+
+# Planning holds about 200 bytes per token, and a few tables of ranks² entries.
+MOST_TOKENS, MOST_RANKS = 20_000_000, 1024
+COLUMNS = (
+    "strategy",
+    "chunks",
+    "MB/rank, mean",
+    "MB/rank, most",
+    "work, most/mean",
+    "ms",
+    "speed-up",
+)
+
+
+def sharded_grid(
+    shape: tuple[int, ...], axis: int, ranks: int, sizes: tuple[int, ...] | None
+) -> Grid:
+    """`axis` counts from 1, as `SequenceParallel.dim` does."""
+    if not 1 <= axis <= len(shape):
+        raise ValueError(f"--axis must be a grid axis, from 1 to {len(shape)}, got {axis}")
+    if math.prod(shape) > MOST_TOKENS or ranks > MOST_RANKS:
+        raise ValueError(f"--grid may have {MOST_TOKENS:,} tokens, and --ranks be {MOST_RANKS}")
+    length = shape[axis - 1]
+    sizes = checked_sizes(sizes or chunk_sizes(length, ranks), ranks, "--shard-sizes")
+    if sum(sizes) != length:
+        raise ValueError(f"--shard-sizes {sizes} must add up to {length}, the length of the axis")
+    return Grid(shape, axis - 1, sizes)
+
+
+def report(geometry: Geometry, chunks: int | None, link: Link) -> str:
+    grid, choice = geometry.grid, cost.choose(geometry, chunks, link)
+    rows: list[tuple[str, ...]] = [COLUMNS]
+    for name in ("heads", "windows", *cost.rings(geometry)):
+        sent, flops, depth, seconds = modelled = cost.cost(
+            cost.plan_for(geometry, name, chunks, link), link
+        )
+        megabytes = (f"{count / 1e6:.1f}" for count in (sum(sent) / len(sent), max(sent)))
+        times = f"{seconds * 1e3:.3f}", f"{sum(flops) / (link.tflops * 1e12) / seconds:.2f}"
+        rows.append((name, str(depth), *megabytes, f"{modelled.imbalance:.2f}", *times))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = [
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])])
+        for name, *figures in rows
+    ]
+    shards = f"{min(grid.shards)} to {max(grid.shards)}"
+    considered = ", ".join(cost.candidates(geometry))
+    return "\n".join(
+        [
+            f"{grid.tokens:,} tokens on {geometry.ranks} ranks, {shards} each of axis {grid.axis + 1}",
+            f"One forward pass, modelled for {link}; speed-up is over one device",
+            "",
+            *table,
+            "",
+            f"auto picks {choice} (it considers {considered})",
+        ]
+    )
