@@ -13,7 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from seqfuse.comm.agreement import exchange_sizes, report_failure
-from seqfuse.comm.group import Group, by_name, name_of, rank_and_size
+from seqfuse.comm.group import Group, SequenceParallel, by_name, name_of, rank_and_size
+from seqfuse.comm.spread import Spread, is_dtensor
 from seqfuse.layout.shards import chunk_sizes
 
 
@@ -150,12 +151,15 @@ def split(x: Tensor, dim: int, group: Group = None, sizes: Sequence[int] | None 
 def gather(x: Tensor, dim: int, group: Group = None, sizes: Sequence[int] | None = None) -> Tensor:
     """The ranks' shards, joined along `dim`, on every rank.
 
-    Backward sums the ranks' gradients and keeps this rank's part.
+    Backward sums the ranks' gradients and keeps this rank's part. A DTensor brings its group and
+    sizes along, and the result is a plain tensor of this rank's samples.
 
     Args:
         sizes: each rank's length along `dim`. Without them they are exchanged first; under
             `torch.compile` the shards must then be equal.
     """
+    if is_dtensor(x):
+        return _gather_dtensor(x, checked_axis(x, dim), group, sizes)
     name = name_of(group)
     rank, ranks = rank_and_size(name)
     if sizes is not None:
@@ -175,6 +179,16 @@ def gather(x: Tensor, dim: int, group: Group = None, sizes: Sequence[int] | None
         raise
     call = {"dim": dim, "the shape of x": shape_around(x.shape, dim), "the dtype of x": x.dtype}
     return all_gather(x, dim, exchange_sizes(name, [x.shape[dim]], call, x)[0], name)
+
+
+def _gather_dtensor(x: Tensor, dim: int, group: Group, sizes: Sequence[int] | None) -> Tensor:
+    spread = Spread.of("x", x, (None if dim == 0 else 0, dim))
+    parallel, own = spread.sharding(None if group is None else SequenceParallel(group))
+    if parallel is None:
+        raise ValueError(f"x must be sharded on dim {dim}, got placements {spread.like.placements}")
+    if sizes is not None and tuple(sizes) != own:
+        raise ValueError(f"sizes must be the DTensor's {own}, got {sizes}")
+    return gather(spread.local("x", x), dim, parallel.group, own)
 
 
 def shape_around(shape: Sequence[int], dim: int) -> str:

@@ -50,8 +50,14 @@ def rank_and_size(name: str) -> tuple[int, int]:
     return group.rank(), group.size()
 
 
+def same_ranks(first: str, second: str) -> bool:
+    ranks = dist.get_process_group_ranks
+    return first == second or ranks(by_name(first)) == ranks(by_name(second))
+
+
 # What `torch.compiler.assume_constant_result` does, without importing Dynamo and with it Triton.
 rank_and_size._dynamo_marked_constant = True  # type: ignore[attr-defined]
+same_ranks._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def team_size(strategy: str, ranks: int) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
+from seqfuse.comm.spread import is_dtensor
 from seqfuse.nn.norm import RMSNorm
 from seqfuse.ops import api, checks
 
@@ -51,6 +52,18 @@ def is_ordinary(weight: Tensor) -> bool:
     return type(weight) in (nn.Parameter, Tensor) or type(weight).__name__ in tracing
 
 
+def takes_dtensors(module: nn.Module) -> bool:
+    return any(is_dtensor(parameter) for parameter in module.parameters())
+
+
+def refuse_dtensor_parameters(module: nn.Module) -> None:
+    if takes_dtensors(module):
+        raise TypeError(
+            f"{type(module).__name__} needs plain parameters while it runs, as under DDP or "
+            "fully_shard, got DTensors"
+        )
+
+
 def self_attention(
     children: Children,
     x: Tensor,
@@ -67,8 +80,15 @@ def self_attention(
         rotate_first: do so before the norm.
     """
     qkv, q_norm, k_norm, proj = children
+    if is_dtensor(x) and not takes_dtensors(qkv):
+        spread, request = api.unwrap("x", x, x.dim() - 1, request)
+        local = spread.local("x", x)
+        return spread.wrap(
+            self_attention(children, local, width, heads, request, rotate, rotate_first)
+        )
     try:
-        checks.tokens("x", x, width)
+        if not is_dtensor(x):  # otherwise the children check it
+            checks.tokens("x", x, width)
         if rotate is None and fusable(children):
             fused = True
         else:

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from seqfuse.comm.spread import Spread, is_dtensor
 from seqfuse.layout.rope import Device
+from seqfuse.nn.children import refuse_dtensor_parameters
 from seqfuse.ops import api, checks
 
 
@@ -70,6 +72,11 @@ class CrossAttention(nn.Module):
         names: tuple[str, str],
     ) -> Tensor:
         """`forward`, for a subclass that has other `names` for the context and its lengths."""
+        if is_dtensor(x):
+            refuse_dtensor_parameters(self)
+            spread = Spread.of("x", x, range(x.dim() - 1))
+            local, context = spread.local("x", x), spread.whole(names[0], context, batched=True)
+            return spread.wrap(self.attend(local, context, lengths, dropout, names))
         checks.tokens("x", x, self.dim)
         checks.tokens(names[0], context, self.context_dim)
         packed = lengths is not None and context.shape[0] == 1

@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seqfuse.comm.group import SequenceParallel, rank_and_size
+from seqfuse.comm.spread import Spread, is_dtensor
 from seqfuse.layout.rope import Device
 from seqfuse.nn import multihead_checks, multihead_shards
-from seqfuse.nn.children import is_ordinary, is_plain
+from seqfuse.nn.children import is_ordinary, is_plain, refuse_dtensor_parameters
 from seqfuse.nn.multihead_checks import Inputs
 from seqfuse.nn.multihead_masks import as_bias
 from seqfuse.nn.multihead_nested import Result, through_padding
@@ -78,10 +79,12 @@ class MultiheadAttention(nn.MultiheadAttention):
             average_attn_weights: return `[N, L, S]` in place of `[N, num_heads, L, S]`.
             is_causal: says that `attn_mask` is the causal mask. Alone, it stands for that mask.
         """
-        call = Call(attn_mask, key_padding_mask, bool(need_weights), bool(is_causal))
+        call = Call(attn_mask, key_padding_mask, bool(need_weights), bool(is_causal), self.parallel)
         inputs = query, key, value
         if all(isinstance(x, Tensor) and x.is_nested for x in inputs):
             out, weights = _attend_nested(self, inputs, call)
+        elif is_dtensor(query):
+            out, weights = _attend_dtensors(self, inputs, call)
         else:
             out, weights = _attend(self, inputs, call)
         if weights is not None and average_attn_weights:
@@ -111,6 +114,7 @@ class Call(NamedTuple):
     padding: Tensor | None
     need_weights: bool
     causal: bool
+    parallel: SequenceParallel | None
 
 
 class InProjection(NamedTuple):
@@ -147,7 +151,7 @@ class InProjection(NamedTuple):
 def _attend(module: MultiheadAttention, inputs: Inputs, call: Call) -> Result:
     """`forward` on dense tensors, with the weights of every head."""
     query, key, value = inputs
-    parallel, heads = module.parallel, module.num_heads
+    parallel, heads = call.parallel, module.num_heads
     try:
         projection = InProjection.of(module)
         call, dropout_p = _checked(module, inputs, call, projection)
@@ -226,7 +230,7 @@ def _checked(
 ) -> tuple[Call, float]:
     """The call with either `attn_mask` or `causal`, and the dropout probability."""
     query = inputs[0]
-    multihead_checks.parallel(module.parallel)
+    multihead_checks.parallel(call.parallel)
     multihead_checks.inputs(module, inputs, projection.weights[0])
     multihead_checks.mask("attn_mask", call.attn_mask, (2, 3), query)
     multihead_checks.mask("key_padding_mask", call.padding, (query.dim() - 1,), query)
@@ -247,12 +251,12 @@ def _shards(
 ) -> Shards | None:
     """Every rank's lengths, with the masks checked against their sums."""
     masks, heads = (call.attn_mask, call.padding), module.num_heads
-    if module.parallel is None:
+    if call.parallel is None:
         scores = query.shape[0], heads, query.shape[1], key.shape[1]
         multihead_checks.mask_shapes(*masks, scores, batched)
         return Shards([query.shape[1]], [key.shape[1]], key.shape[1])
     if needed or not torch.compiler.is_compiling():
-        group = module.parallel.group_name
+        group = call.parallel.group_name
         return multihead_shards.exchange(query, key, masks, heads, batched, agreed, group)
     # Compiled, the attention op exchanges the lengths itself, and checks the bias against them.
     if call.attn_mask is not None:
@@ -300,15 +304,33 @@ def _append(
 def _attend_nested(module: MultiheadAttention, inputs: Inputs, call: Call) -> Result:
     masked = call.attn_mask is not None or call.padding is not None
     strided = all(x.layout == torch.strided for x in inputs)
-    if masked or not strided or not module.batch_first or module.parallel is not None:
+    if masked or not strided or not module.batch_first or call.parallel is not None:
         error = AssertionError(
             "a nested query needs the strided layout and batch_first=True, and takes neither a "
             "mask nor parallel: pad it, and pass key_padding_mask"
         )
-        api.share_failure(api.Request(parallel=module.parallel), error, inputs[0])
+        api.share_failure(api.Request(parallel=call.parallel), error, inputs[0])
         raise error
 
     def attend(query: Tensor, key: Tensor, value: Tensor, padding: Tensor) -> Result:
         return _attend(module, (query, key, value), call._replace(padding=padding))
 
     return through_padding(attend, *inputs)
+
+
+def _attend_dtensors(module: MultiheadAttention, inputs: Inputs, call: Call) -> Result:
+    refuse_dtensor_parameters(module)
+    multihead_checks.parallel(call.parallel)
+    query, key, value = inputs
+    batched = query.dim() == 3
+    dims = (None, 0) if not batched else (0, 1) if module.batch_first else (1, 0)
+    spread = Spread.of("query", query, dims)
+    q = spread.local("query", query)
+    k = q if key is query else spread.local("key", key)
+    v = k if value is key else spread.local("value", value)
+    out, weights = _attend(
+        module, (q, k, v), call._replace(parallel=spread.sharding(call.parallel)[0])
+    )
+    if weights is not None:
+        weights = spread.wrap(weights.contiguous(), (0, 2) if batched else (None, 1))
+    return spread.wrap(out), weights

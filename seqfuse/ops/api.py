@@ -8,6 +8,7 @@ from torch import Tensor
 
 from seqfuse.comm.agreement import report_failure
 from seqfuse.comm.group import SequenceParallel
+from seqfuse.comm.spread import Spread, is_dtensor
 from seqfuse.layout.dropout import new_seed
 from seqfuse.layout.rope import Rope
 from seqfuse.ops import attention_op, block_op, checks
@@ -70,7 +71,8 @@ def attention(
         rope: tables over the global grid that rotate q and k.
         return_lse: also return the log-sum-exp of the scores, `[B, *grid, heads]`.
         parallel: q, k and v are this rank's shards. `bias`, `key_lengths` and `rope` still
-            describe the whole sequence.
+            describe the whole sequence. For DTensors it follows from their placements, which the
+            result gets too.
         shard_sizes: every rank's length along `parallel.dim`. Saves exchanging them.
         replicated: on a 1-D grid without a window, every rank holds these many tokens before
             and after its shard, such as text. The sequence is `[front, *shards, back]`, and
@@ -142,6 +144,10 @@ def attention_block(
 
 def attend(q: Tensor, k: Tensor, v: Tensor, request: Request) -> tuple[Tensor, Tensor]:
     """`attention` with its options as one value. The log-sum-exp is filled only if requested."""
+    if is_dtensor(q):
+        spread, request = unwrap("q", q, q.dim() - 2, request, k)
+        results = attend(spread.local("q", q), spread.local("k", k), spread.local("v", v), request)
+        return spread.wrap(results[0]), spread.wrap(results[1])
     try:
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
         checks.qkv(q, k, v, request.packed)
@@ -171,6 +177,11 @@ def attend_block(
     request: Request,
 ) -> Tensor:
     """`attention_block` with its options as one value, and each layer as (weight, bias)."""
+    if is_dtensor(x):
+        spread, request = unwrap("x", x, x.dim() - 1, request)
+        qkv = spread.whole("qkv_weight", qkv[0]), spread.whole("qkv_bias", qkv[1])
+        out = spread.whole("out_weight", out[0]), spread.whole("out_bias", out[1])
+        return spread.wrap(attend_block(spread.local("x", x), qkv, out, heads, request))
     try:
         x = _autocast(x)
         qkv, out = (_autocast(qkv[0]), _autocast(qkv[1])), (_autocast(out[0]), _autocast(out[1]))
@@ -190,6 +201,30 @@ def attend_block(
         share_failure(request, error, x)
         raise
     return block_op.OP((x, *qkv, *out), extras, options)[0]
+
+
+def unwrap(
+    name: str, x: Tensor, axes: int, request: Request, keys: object = None
+) -> tuple[Spread, Request]:
+    """How the DTensor `x` lies on its mesh, and the request for its local shard.
+
+    Its first `axes` are the batch and the grid. All ranks see the same placements, so all raise.
+    """
+    checks.parallel_type(request.parallel)
+    spread = Spread.of(name, x, range(axes))
+    parallel, sizes = spread.sharding(request.parallel)
+    if request.replicated not in ((0, 0), [0, 0]):
+        raise ValueError(f"a DTensor has no replicated tokens, got {request.replicated!r}")
+    if request.shard_sizes is not None and tuple(request.shard_sizes) != sizes:
+        raise ValueError(f"shard_sizes must be the DTensor's {sizes}, got {request.shard_sizes}")
+    own_keys = isinstance(keys, Tensor) and keys.shape[:axes] != x.shape[:axes]
+    return spread, request._replace(
+        parallel=parallel,
+        shard_sizes=None if own_keys else sizes,
+        bias=spread.whole("bias", request.bias),
+        q_norm_weight=spread.whole("q_norm_weight", request.q_norm_weight),
+        k_norm_weight=spread.whole("k_norm_weight", request.k_norm_weight),
+    )
 
 
 def share_failure(request: Request, error: Exception, like: object) -> None:

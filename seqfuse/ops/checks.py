@@ -12,6 +12,7 @@ from torch import Tensor
 
 from seqfuse.comm.collectives import checked_sizes
 from seqfuse.comm.group import SequenceParallel, rank_and_size, team_size
+from seqfuse.comm.spread import is_dtensor
 from seqfuse.layout.rope import Rope
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -62,6 +63,8 @@ def tensor(name: str, value: Tensor, like: Tensor | None = None, same_dtype: boo
     """A floating-point tensor, with the device and dtype of `like`."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    if is_dtensor(value):
+        raise TypeError(f"{name} cannot be a DTensor here: pass its local or its full tensor")
     if value.is_nested or value.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor, not a nested or sparse one")
     if value.dtype not in DTYPES:

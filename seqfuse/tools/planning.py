@@ -51,11 +51,11 @@ def report(geometry: Geometry, chunks: int | None, link: Link) -> str:
         "  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])])
         for name, *figures in rows
     ]
-    shards = f"{min(grid.shards)} to {max(grid.shards)}"
+    shards = f"{min(grid.shards)} to {max(grid.shards)} each of axis {grid.axis + 1}"
     considered = ", ".join(cost.candidates(geometry))
     return "\n".join(
         [
-            f"{grid.tokens:,} tokens on {geometry.ranks} ranks, {shards} each of axis {grid.axis + 1}",
+            f"{grid.tokens:,} tokens on {geometry.ranks} ranks, {shards}",
             f"One forward pass, modelled for {link}; speed-up is over one device",
             "",
             *table,

@@ -5,6 +5,7 @@ lane and each exchange reads and writes, and demands a happens-before order betw
 """
 
 import contextlib
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -16,13 +17,20 @@ from torch.utils._pytree import tree_leaves
 import seqfuse
 from seqfuse.comm import executor
 from seqfuse.comm.executor import Compute, Follow, Start, Wait
-from seqfuse.comm.pipeline import RoundTrip, one_step, schedule
+from seqfuse.comm.pipeline import Circuit, Return, RoundTrip, circulate, one_step, schedule
 from tests.support.cases import Case, check_attention, check_block
 from tests.support.compare import evaluate
 from tests.support.ranks import on_ranks
 from tests.support.sharded import sharded
 
 CASE = Case((5, 2), heads=6, head_dim=4, norm=True, lse=True, rope="adjacent")
+# Ranks, shard sizes and pattern. Some windows are at home on each rank, and some cross.
+LAYOUTS = {
+    "heads": (2, (3, 2), CASE),
+    "windows": (2, (7, 5), replace(CASE, grid=(12, 3), heads=2, window=(2, 1))),
+    "ring": (4, (2, 1, 1, 1), replace(CASE, heads=1)),
+    "heads2xring2": (4, (2, 1, 1, 1), replace(CASE, heads=4, causal=True)),
+}
 WIRE = 2  # the clock of the process group's stream, after those of the two lanes
 
 
@@ -69,7 +77,11 @@ class Recording(executor.Runtime, TorchDispatchMode):
                 kwargs or {}
             )
             changed = [given[a.name] for a in op._schema.arguments if a.is_write]
-            self.access(self.lane, tree_leaves(given), changed or tree_leaves(result))
+            if op is torch.ops.aten.index_copy_.default:  # it touches only those rows
+                target, dim, rows, source = args
+                self.access(self.lane, [source], [target.select(dim, row) for row in rows.tolist()])
+            else:
+                self.access(self.lane, tree_leaves(given), changed or tree_leaves(result))
         return result
 
     def access(self, stream, reads, writes):
@@ -127,37 +139,52 @@ def running(run, without=None):
         yield waits
 
 
-def late_transport(kind, chunks, backend):
-    check, op = (
-        (check_block, seqfuse.attention_block)
-        if kind == "block"
-        else (check_attention, seqfuse.attention)
-    )
-    op = sharded(op, seqfuse.SequenceParallel(chunks=chunks), (3, 2), tell=True)
+def on_shards(kind, strategy, chunks):
+    _, sizes, case = LAYOUTS[strategy]
+    op = seqfuse.attention_block if kind == "block" else seqfuse.attention
+    return case, sharded(op, seqfuse.SequenceParallel(None, 1, strategy, chunks), sizes, tell=True)
+
+
+def on_any_rank(found):
+    """A rank that receives nothing in an exchange cannot miss the wait for it."""
+    found = torch.tensor(int(found))
+    dist.all_reduce(found)
+    return bool(found)
+
+
+def late_transport(kind, strategy, chunks, backend):
+    check = check_block if kind == "block" else check_attention
+    case, op = on_shards(kind, strategy, chunks)
 
     def late(steps, group):
         REAL_RUN(steps, Late(group))
 
     with running(late) as waits:
-        check(CASE, backend, op)
-    assert len(waits) >= 4 * chunks
+        check(case, backend, op)
+    assert len(waits) >= 4 * min(chunks, 2)
     for index, name in enumerate(waits):
-        if name not in ("fork", "join") and backend == "torch":
+        if name not in ("fork", "last work", "join") and backend == "torch":
             with running(late, index), pytest.raises(AssertionError, match="plain PyTorch"):
-                check(CASE, backend, op)
+                check(case, backend, op)
 
 
-@pytest.mark.parametrize(("chunks", "backend"), [(1, "torch"), (3, "torch"), (3, "fused")])
+SCHEDULES = [("heads", 1), ("heads", 3), ("windows", 2), ("ring", 2), ("heads2xring2", 2)]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "chunks", "backend"),
+    [*((*schedule, "torch") for schedule in SCHEDULES), ("heads", 3, "fused")],
+)
 @pytest.mark.parametrize("kind", ["block", "attention"])
-def test_late_transport(kind, chunks, backend):
-    on_ranks(2, late_transport, kind, chunks, backend)
+def test_late_transport(kind, strategy, chunks, backend):
+    on_ranks(LAYOUTS[strategy][0], late_transport, kind, strategy, chunks, backend)
 
 
-def happens_before(kind, chunks):
-    op = seqfuse.attention_block if kind == "block" else seqfuse.attention
-    op = sharded(op, seqfuse.SequenceParallel(chunks=chunks), (3, 2), tell=True)
-    tensors = (CASE.block() if kind == "block" else CASE.qkv()) | {"bias": CASE.random(10, 10)}
-    options = CASE.options() | ({"num_heads": 6} if kind == "block" else {})
+def happens_before(kind, strategy, chunks, every_wait):
+    case, op = on_shards(kind, strategy, chunks)
+    tensors = case.block() if kind == "block" else case.qkv()
+    tensors |= {} if case.window else {"bias": case.random(10, 10)}
+    options = case.options() | ({"num_heads": case.heads} if kind == "block" else {})
 
     def races(without):
         found = []
@@ -173,17 +200,38 @@ def happens_before(kind, chunks):
 
     found, waits = races(None)
     assert found == []
-    assert ("fork" in waits) == ("join" in waits) == (chunks > 1)
-    for index, name in enumerate(waits):
+    assert ("fork" in waits) == ("join" in waits) == (chunks > 1 and strategy != "ring")
+    for index, name in enumerate(waits if every_wait else ()):
         # The wire is a queue, so waiting for a chunk's last exchange covers its earlier ones.
         if waits[index + 1 : index + 2] != [name]:
-            assert races(index)[0], f"nothing noticed that wait {index}, {name!r}, was missing"
+            noticed = on_any_rank(bool(races(index)[0]))
+            assert noticed, f"nothing noticed that wait {index}, {name!r}, was missing"
 
 
-@pytest.mark.parametrize("chunks", [1, 3])
+@pytest.mark.parametrize(("strategy", "chunks"), SCHEDULES)
 @pytest.mark.parametrize("kind", ["block", "attention"])
-def test_happens_before(kind, chunks):
-    on_ranks(2, happens_before, kind, chunks)
+def test_happens_before(kind, strategy, chunks):
+    ranks = LAYOUTS[strategy][0]
+    on_ranks(ranks, happens_before, kind, strategy, chunks, ranks == 2)
+
+
+@pytest.mark.slow
+def test_happens_before_misses_no_wait_of_a_ring():
+    on_ranks(4, happens_before, "block", "ring", 2, True)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("teams", [2, 3, 8])
+def test_compute_hides_every_exchange_of_a_circuit(teams, overlap):
+    there, back = ({step: object() for step in range(1, teams)} for _ in range(2))
+    circuit = Circuit(print, print, there, print, print, Return(back, print, print))
+    steps = circulate(circuit, 0, overlap)
+    waits = {step.exchange: i for i, step in enumerate(steps) if isinstance(step, Wait)}
+    assert len(waits) == 2 * (teams - 1)
+    for i, step in enumerate(steps):
+        if isinstance(step, Start):
+            between = steps[i : waits[step.exchange]]
+            assert any(s.name.startswith("work") for s in between) == overlap, step.name
 
 
 @pytest.mark.parametrize("chunks", range(2, 9))

@@ -154,8 +154,10 @@ def saved_per_input_byte(backend, parallel=None):
 def test_every_backend_keeps_the_same_tensors(backend):
     lse = 4 / (72 * 2)
     assert saved_per_input_byte(backend) == pytest.approx(1 + 3 + 1 + lse)
-    on_shards = on_ranks(2, saved_per_input_byte, backend, seqfuse.SequenceParallel())
-    assert on_shards == pytest.approx([1 + 3 + 2 + lse] * 2)
+    for strategy, outputs in (("heads", 2), ("windows", 1)):  # no window crosses these shards
+        parallel = seqfuse.SequenceParallel(strategy=strategy)
+        on_shards = on_ranks(2, saved_per_input_byte, backend, parallel)
+        assert on_shards == pytest.approx([1 + 3 + outputs + lse] * 2)
 
 
 @every_backend

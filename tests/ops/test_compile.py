@@ -61,10 +61,11 @@ def test_attention_with_every_option():
     assert_compiles(lambda **t: seqfuse.attention(**t, **options), tensors)
 
 
-def one_graph_for_all_lengths(parallel, tell):
+def one_graph_for_all_lengths(parallel, tell, fullgraph=True):
     torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
     counter, layers = CompileCounterWithBackend("aot_eager"), Layers(parallel)
-    compiled = torch.compile(layers, fullgraph=True, dynamic=True, backend=counter)
+    compiled = torch.compile(layers, fullgraph=fullgraph, dynamic=True, backend=counter)
     counts = []
     for length in (8, 11, 19):
         sizes = (length, length + 4) if tell else None
@@ -72,15 +73,33 @@ def one_graph_for_all_lengths(parallel, tell):
         torch.testing.assert_close(evaluate(compiled, tensors), evaluate(layers, tensors))
         counts.append(counter.frame_count)
     assert counts == counts[:1] * 3  # the first call may trace twice, to fix a float's value
+    assert not torch._dynamo.utils.counters["graph_break"]
 
 
 def test_one_graph_for_all_lengths():
     one_graph_for_all_lengths(None, False)
 
 
-@pytest.mark.parametrize("tell", [False, True])
-def test_one_graph_for_all_lengths_of_shards(tell):
-    on_ranks(2, one_graph_for_all_lengths, seqfuse.SequenceParallel(chunks=2), tell)
+@pytest.mark.parametrize(
+    ("strategy", "tell", "fullgraph"),
+    [("auto", False, False), ("heads", True, True), ("ring", True, True)],
+)
+def test_one_graph_for_all_lengths_of_shards(strategy, tell, fullgraph):
+    parallel = seqfuse.SequenceParallel(strategy=strategy, chunks=2)
+    on_ranks(2, one_graph_for_all_lengths, parallel, tell, fullgraph)
+
+
+def replicated_tokens(strategy):
+    torch.compiler.reset()
+    parallel, sizes = seqfuse.SequenceParallel(strategy=strategy), (3, 0, 1, 2)
+    layer = seqfuse.nn.SelfAttention(8, 2, dropout=0.2, parallel=parallel, device=DEVICE)
+    x = Case(()).random(2, 2 + sizes[dist.get_rank()] + 1, 8)
+    assert_compiles(lambda x: layer(x, shard_sizes=sizes, replicated=(2, 1)), {"x": x})
+
+
+@pytest.mark.parametrize("strategy", ["windows", "heads2xring2"])
+def test_replicated_tokens(strategy):
+    on_ranks(4, replicated_tokens, strategy)
 
 
 def split_attend_gather():
@@ -181,6 +200,6 @@ def test_opcheck():
     opcheck(None, None)
 
 
-@pytest.mark.parametrize("sizes", [None, (3, 3)])
-def test_opcheck_on_shards(sizes):
-    on_ranks(2, opcheck, seqfuse.SequenceParallel(), sizes)
+@pytest.mark.parametrize(("strategy", "sizes"), [("auto", None), ("heads", (3, 3))])
+def test_opcheck_on_shards(strategy, sizes):
+    on_ranks(2, opcheck, seqfuse.SequenceParallel(strategy=strategy), sizes)

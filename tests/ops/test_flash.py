@@ -95,8 +95,8 @@ def test_a_repeated_call_builds_no_table(calls):
     assert TABLES.builds == builds
 
 
-def on_shards(case, dim):
-    parallel = seqfuse.SequenceParallel(dim=dim, strategy="heads", chunks=2)
+def on_shards(case, dim, strategy):
+    parallel = seqfuse.SequenceParallel(dim=dim, strategy=strategy, chunks=2)
     with flash_stand_in.installed() as made:
         check_block(case, "flash", sharded(seqfuse.attention_block, parallel))
         check_attention(case, "flash", sharded(seqfuse.attention, parallel))
@@ -106,8 +106,11 @@ def on_shards(case, dim):
 @pytest.mark.parametrize(
     "options", [{"window": (2, 4), "rope": "adjacent"}, {"key_lengths": (7, 15), "causal": True}]
 )
-def test_under_the_heads_strategy(options):
-    assert all(on_ranks(2, on_shards, replace(HALF, grid=(3, 5), heads=5, norm=True, **options), 2))
+@pytest.mark.parametrize("strategy", ["heads", "windows", "ring"])
+def test_under_each_strategy(strategy, options):
+    case = replace(HALF, grid=(3, 5), heads=5, norm=True, **options)
+    calls = on_ranks(2, on_shards, case, 2, strategy)
+    assert any(calls) if strategy == "windows" else all(calls)  # a single group has one owner
 
 
 @pytest.mark.parametrize(

@@ -57,3 +57,26 @@ def test_tune(capsys, tmp_path, monkeypatch):
     assert (status == 0) == (tmp_path / "tuning.json").exists() == ON_GPU
     assert ("needs a GPU" in capsys.readouterr().err) != ON_GPU
     tuning_file.reload()
+
+
+def test_plan_needs_no_process_group(capsys):
+    layer = ["--grid", "30,45,80", "--window=-1,8,8", "--dim", "1152", "--heads", "16"]
+    assert main(["plan", *layer, "--ranks", "8", "--axis", "3"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    rows = {line.split()[0]: line.split()[1:] for line in lines[4:-2]}
+    assert list(rows) == ["heads", "windows", "heads4xring2", "heads2xring4", "ring"]
+    assert rows["heads"][1] == f"{4 * 13_500 * 1152 * 2 * 7 / 8 / 1e6:.1f}"
+    assert lines[-1].startswith("auto picks windows")
+
+    main(["plan", *layer, "--axis", "3", "--link", "nvlink,bandwidth=3"])
+    assert float(capsys.readouterr().out.splitlines()[4].split()[5]) > 10 * float(rows["heads"][4])
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["--ranks 0", "--axis 4", "--link wifi", "--shard-sizes 1,2", "--key-heads 5", "--chunks 0"],
+)
+def test_plan_names_a_bad_argument(arguments, capsys):
+    with pytest.raises(SystemExit):
+        main(["plan", *arguments.split()])
+    assert arguments.split()[0].strip("-") in capsys.readouterr().err.splitlines()[-1]
