@@ -12,7 +12,7 @@ import torch
 from bench import link, record
 from bench.arguments import positive
 from bench.loopback import LinkError
-from bench.overlap import rows, timeline, timing, traffic
+from bench.overlap import planning, rows, timeline, timing, traffic
 from bench.overlap.layers import dtype_on
 from bench.problem import PASSES
 from bench.record import Json
@@ -31,7 +31,7 @@ RACES: list[tuple[str, str, Sequence[str], Mapping[str, Sequence[str]]]] = [
     ("ring", "dense", PASSES, {"ring": BOTH}),
     ("timeline", "dense", PASSES, {}),
 ]
-ROWS = (*dict.fromkeys(race[0] for race in RACES), "bytes")
+ROWS = (*dict.fromkeys(race[0] for race in RACES), "bytes", "planning")
 WINDOW, TEMPORAL = (-1, 8, 8), (-1, 1, 1)
 GRIDS = {"cpu": (8, 16, 32), "cuda": (16, 45, 80)}
 BYTES_GRID, BYTES_RANKS = (4, 45, 80), 4
@@ -77,8 +77,13 @@ def main(args: argparse.Namespace) -> int:
     run |= {"rows": [], "races": {}}
     print(f"{record.headline(run)}\n{setting}. Medians [and ranges] of the rounds.", flush=True)
     repeats = args.repeats or (15 if device.type == "cuda" else 3)
+    parts = [_races(args, dense, ranks, repeats, run)]
+    if "bytes" in args.rows:
+        parts.append(_bytes(dense, ranks, args.emulate))
+    if "planning" in args.rows:
+        parts.append(planning.rows(dense.width, dense.heads, WINDOW))
     try:
-        for found in chain(_races(args, dense, ranks, repeats, run), _bytes(args, dense, ranks)):
+        for found in chain(*parts):
             run["rows"].append(found)
             record.save(run, args.out)
             print(rows.describe(found), flush=True)
@@ -115,12 +120,9 @@ def _races(
             yield from rows.of_race(workload.name, which, race)
 
 
-def _bytes(args: argparse.Namespace, dense: Workload, ranks: int) -> Iterator[Json]:
-    if "bytes" not in args.rows:
-        return
-
+def _bytes(dense: Workload, ranks: int, emulate: bool) -> Iterator[Json]:
     def count(ranks: int, *jobs: traffic.Job) -> list[Json]:
-        return link.run(traffic.count, ranks, jobs, emulate=args.emulate)[0]
+        return link.run(traffic.count, ranks, jobs, emulate=emulate)[0]
 
     yield from rows.of_heads(*count(ranks, *((dense, 1, "heads", which) for which in PASSES)))
     windowed, temporal = (replace(dense, grid=BYTES_GRID, window=w) for w in (WINDOW, TEMPORAL))

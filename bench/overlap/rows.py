@@ -11,7 +11,7 @@ AS_SET = 0.9 * TRANSFER_OVER_COMPUTE, 1.1 * TRANSFER_OVER_COMPUTE
 HIDDEN = {"forward": 0.85, "forward+backward": 0.80}
 COMPILED_MARGIN, OVER_DEEPSPEED, OVER_FORMULA, BUSIEST = 0.10, 1.3, 1.1, 1.1
 WINDOW_BYTES = {"T": 0.55, "H": 0.25, "W": 0.25}
-FORMATS = {"share": "{:.0%}", "ratio": "{:.2f}x", "seconds": "{:.3g} s", "bytes": "{:,.0f} bytes"}
+FORMATS = {"share": "{:.0%}", "ratio": "{:.2f}x", "seconds": "{:.3g} s", "": "{:,.0f}"}
 
 
 def row(
@@ -90,7 +90,7 @@ def of_heads(forward: Json, both: Json) -> Iterator[Json]:
 
 
 def of_temporal(title: str, axis: str, found: Json) -> Json:
-    return row(f"{title}, temporal, auto, sharded on {axis}", [found["bytes"]], "bytes", most=0)
+    return row(f"{title}, temporal, auto, sharded on {axis}, bytes", [found["bytes"]], "", most=0)
 
 
 def of_windows(title: str, axis: str, found: Json, heads: Json) -> Iterator[Json]:

@@ -53,6 +53,7 @@ def test_every_row(tmp_path, monkeypatch):
         assert sum(row["what"].endswith(f"{name}, hidden") for row in found) == 2
     assert all("optional" in row["reason"] for row in found if "reason" in row)
     assert [row["value"] for row in found if "temporal" in row["what"]] == [0, 0]
+    assert [row["value"] for row in found if "second call" in row["what"]] == [0, 0]
     assert [row["met"] for row in found if "over the formula" in row["what"]] == [True, True]
 
 
