@@ -1,6 +1,6 @@
 """Triton-fused, sequence-parallel attention for PyTorch."""
 
-from seqfuse import nn
+from seqfuse import integrations, nn
 from seqfuse.comm.collectives import gather, split
 from seqfuse.comm.group import SequenceParallel
 from seqfuse.layout.rope import Rope
@@ -19,6 +19,7 @@ __all__ = [
     "attention_block",
     "convert",
     "gather",
+    "integrations",
     "nn",
     "scaled_dot_product_attention",
     "split",

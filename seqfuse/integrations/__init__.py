@@ -1,0 +1,5 @@
+"""Sequence parallelism for other libraries' models. Importing this imports none of them."""
+
+from seqfuse.integrations import diffusers
+
+__all__ = ["diffusers"]

@@ -1,0 +1,124 @@
+"""Attention for diffusers' `Attention` layers, and the steps that all our processors share."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from seqfuse.comm.group import SequenceParallel
+from seqfuse.integrations.diffusers.shards import Shards
+from seqfuse.nn.children import is_plain
+from seqfuse.ops import api
+
+
+class Processor:
+    """Takes the place of `AttnProcessor2_0` on `[B, tokens, C]`.
+
+    With `shards`, the tokens are this rank's. Text is whole on every rank, so attending to it
+    sends nothing. Tokens beyond `shards.size` are filler, which nothing attends to.
+    """
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        shards: Shards | None = None,
+    ) -> Tensor:
+        _refuse_extras(attn)
+        x = hidden_states if shards is None else hidden_states[:, : shards.size]
+        if encoder_hidden_states is not None:
+            y = _to_text(attn, x, encoder_hidden_states, attention_mask, shards)
+        elif attention_mask is not None:
+            y = _masked(attn, x, attention_mask, shards)
+        else:
+            y = _within_rows(attn, x, shards)
+        filler = hidden_states.shape[1] - x.shape[1]
+        return nn.functional.pad(y, (0, 0, 0, filler)) if filler else y
+
+
+def _to_text(
+    attn: Any, x: Tensor, text: Tensor, mask: Tensor | None, shards: Shards | None
+) -> Tensor:
+    bias = as_bias(attn, mask, x, text.shape[1])
+    if bias is not None and shards is not None and bias.shape[2] > 1:
+        bias = shards.own(bias, 2)
+    return project_out(attn, attend(*normalized(attn, *project(attn, x, text)), bias))
+
+
+def _masked(attn: Any, x: Tensor, mask: Tensor, shards: Shards | None) -> Tensor:
+    q, k, v = normalized(attn, *project(attn, x))
+    if shards is None:
+        return project_out(attn, attend(q, k, v, as_bias(attn, mask, x, x.shape[1])))
+    return project_out(attn, shards.attend(q, k, v, as_bias(attn, mask, x, shards.tokens)))
+
+
+def _within_rows(attn: Any, x: Tensor, shards: Shards | None) -> Tensor:
+    """Each row of the batch is a window of one sample, so that a plan can deal out whole rows."""
+    request = api.Request(window=(1, -1))
+    if shards is not None:
+        given = shards.parallel
+        parallel = SequenceParallel(given.group, 2, given.strategy, given.chunks)
+        request = request._replace(rope=shards.rope, parallel=parallel, shard_sizes=shards.sizes)
+    linears, (last, dropout) = (attn.to_q, attn.to_k, attn.to_v), attn.to_out
+    if attn.norm_q is None and attn.norm_k is None and all(map(is_plain, (*linears, last))):
+        # As one op, x and y can travel in place of q, k, v and attention's output.
+        weight = torch.cat([linear.weight for linear in linears])
+        bias = None if attn.to_q.bias is None else torch.cat([linear.bias for linear in linears])
+        y = api.attend_block(x[None], (weight, bias), (last.weight, last.bias), attn.heads, request)
+        return dropout(y.squeeze(0))
+    q, k, v = normalized(attn, *project(attn, x))
+    return project_out(attn, api.attend(q[None], k[None], v[None], request)[0].squeeze(0))
+
+
+def project(
+    attn: Any, x: Tensor, text: Tensor | None = None, packed: bool = False
+) -> tuple[Tensor, ...]:
+    """q, k and v as `[B, tokens, heads·D]`. `packed` uses what `fuse_qkv_projections` made."""
+    if not packed:
+        source = x if text is None else text
+        return attn.to_q(x), attn.to_k(source), attn.to_v(source)
+    if text is None:
+        return attn.to_qkv(x).chunk(3, -1)
+    return attn.to_q(x), *attn.to_kv(text).chunk(2, -1)
+
+
+def by_head(attn: Any, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`[B, tokens, heads, D]`, in v's dtype, since a norm may have widened q and k."""
+    q, k, v = (torch.unflatten(t.to(v.dtype), -1, (attn.heads, -1)) for t in (q, k, v))
+    return q, k, v
+
+
+def normalized(attn: Any, *qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`by_head`, then the layer's norms over each head."""
+    q, k, v = by_head(attn, *qkv)
+    q = q if attn.norm_q is None else attn.norm_q(q).to(v.dtype)
+    k = k if attn.norm_k is None else attn.norm_k(k).to(v.dtype)
+    return q, k, v
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Attention to keys that this rank holds."""
+    return api.attend(q, k, v, api.Request(bias=bias))[0]
+
+
+def project_out(attn: Any, attended: Tensor) -> Tensor:
+    linear, dropout = attn.to_out
+    return dropout(linear(attended.flatten(2)))
+
+
+def as_bias(attn: Any, mask: Tensor | None, x: Tensor, keys: int) -> Tensor | None:
+    """A mask in any form that the layer takes, as `[B, heads, queries or 1, keys]`."""
+    if mask is None:
+        return None
+    mask = attn.prepare_attention_mask(mask, keys, x.shape[0])
+    return mask.view(x.shape[0], attn.heads, -1, mask.shape[-1])
+
+
+def _refuse_extras(attn: Any) -> None:
+    for name in ("spatial_norm", "group_norm", "norm_cross", "residual_connection"):
+        if getattr(attn, name):
+            raise TypeError(f"seqfuse's Processor does not support an attention layer with {name}")
+    if attn.rescale_output_factor != 1:
+        raise TypeError("seqfuse's Processor does not support a rescale_output_factor")
