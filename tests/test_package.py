@@ -1,17 +1,21 @@
 import doctest
 import importlib
+import os
 import pkgutil
 import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch.distributed as dist
 
 import seqfuse
+from tests.support.ranks import on_ranks
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
 def python(code):
@@ -19,10 +23,13 @@ def python(code):
     assert done.returncode == 0, done.stderr
 
 
-def test_importing_loads_neither_triton_nor_dynamo():
+def test_importing_loads_neither_triton_nor_dynamo_nor_an_extra():
     python(
-        "import sys, seqfuse.compat.opensora\n"
-        "assert not {'triton', 'torch._dynamo'} & {*sys.modules}"
+        "import sys, seqfuse\n"
+        "assert callable(seqfuse.integrations.diffusers.parallelize)\n"
+        "import seqfuse.compat.opensora\n"
+        "unwanted = {'triton', 'torch._dynamo', 'diffusers', 'flash_attn', 'matplotlib'}\n"
+        "assert not unwanted & {*sys.modules}"
     )
 
 
@@ -46,12 +53,41 @@ def test_docstring_examples():
     assert not any(result.failed for result in results)
 
 
+def ranks_for(snippet):
+    """A snippet that needs several ranks starts with its torchrun command, as a comment."""
+    command = re.match(r"# torchrun(?:.*--nproc.per.node.(\d+))?", snippet)
+    return int(command[1] or 2) if command else None
+
+
+def _run(snippets):
+    names = {"__name__": "__main__"}
+    for snippet in snippets:
+        exec(snippet, names)
+
+
+def _run_on_rank(snippets):
+    """As under torchrun, except that the pool's process group exists already and is kept."""
+    rank, size = str(dist.get_rank()), str(dist.get_world_size())
+    with (
+        mock.patch.dict(os.environ, RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size),
+        mock.patch("torch.distributed.init_process_group"),
+        mock.patch("torch.distributed.destroy_process_group"),
+    ):
+        _run(snippets)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_docs_run_and_their_links_lead_somewhere(page):
-    """A snippet that needs several ranks says so by naming torchrun."""
-    text, names = page.read_text(), {}
-    for snippet in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        if "torchrun" not in snippet:
-            exec(snippet, names)
-    for target in re.findall(r"\]\((?!http|#)([^)#]+)", text):
+def test_snippets_run(page):
+    """A snippet may use the names of those above it that have no torchrun, or as many ranks."""
+    snippets = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    needs = [ranks_for(snippet) for snippet in snippets]
+    _run(snippet for snippet in snippets if ranks_for(snippet) is None)
+    for size in set(needs) - {None}:
+        so_far = snippets[: len(needs) - needs[::-1].index(size)]
+        on_ranks(size, _run_on_rank, [one for one in so_far if ranks_for(one) in (None, size)])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target
