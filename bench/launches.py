@@ -12,7 +12,11 @@ import torch
 import seqfuse
 from bench.workloads import FULL_SIZE, Workload
 from seqfuse.kernels import linear
+from seqfuse.layout.groups import equal_groups
+from seqfuse.layout.spec import Dropout, Rotary, Spec, SpecGrads
 from seqfuse.ops import attention_op, block_op
+from seqfuse.ops.backends.base import Cotangents, new_attended
+from seqfuse.ops.backends.triton_backends import TritonBackend
 
 Call = Callable[[torch.dtype], None]
 
@@ -80,6 +84,22 @@ def head_shard(dtype: torch.dtype) -> None:
         backward(seqfuse.attention(q, k, v, return_lse=False))  # type: ignore[arg-type]
 
 
+def ring_step(dtype: torch.dtype) -> None:
+    """Some keys, with the dropout mask of all; then float32 sums back through the norm."""
+    q, k, v, dout, dq, dk, dv = (meta(1, 4096, 8, 72, dtype=dtype, grad=False) for _ in range(7))
+    entries, weight = (meta(n, dtype=t, grad=False) for n, t in ((4096, torch.int32), (72, dtype)))
+    groups, dropout = equal_groups(1, 4096), Dropout(0.1, entries[:2], 3, entries, 4099)
+    backend, result = TritonBackend(), new_attended(q, q.shape)
+    spec = Spec(groups, groups, 0.1, dropout=dropout, partial=True)
+    backend.attend((q, k, v), result, spec)
+    backend.attend_backward((q, k, v), result, Cotangents(dout), (dq, dk, dv), spec, SpecGrads())
+    angles = meta(1, 4096, 1, 72, dtype=torch.float32, grad=False)
+    spec = replace(
+        spec, q_norm=weight, k_norm=weight, rotary=Rotary(angles, angles, entries, False)
+    )
+    backend.transform_backward(q, k, dq.float(), dk.float(), spec, SpecGrads.zeros(spec, False))
+
+
 def _mask(*shape: int) -> Callable[[torch.dtype], torch.Tensor]:
     return lambda _: meta(*shape, dtype=torch.bool, grad=False)
 
@@ -96,6 +116,7 @@ OPTIONS: dict[str, Call] = {
     "windows-of-128": partial(layer, replace(_TEMPORAL, window=(2, 8, 8), rope=(24, 24, 24))),
     "cross-attention": cross_attention,
     "head-shard": head_shard,
+    "ring-step": ring_step,
     "causal-gqa-lse": partial(attention, causal=True, key_heads=4, return_lse=True),
     "boolean-bias": partial(attention, bias=_mask(2, 1, 4096, 4096)),
     "learned-bias": partial(attention, bias=_learned(16, 4096, 4096)),

@@ -52,9 +52,14 @@ def link_for(group: dist.ProcessGroup) -> Link:
 
 
 @functools.cache  # read once: backward must make the plan that its forward made
+def link_setting() -> str:
+    return os.environ.get("SEQFUSE_LINK", "")
+
+
+@functools.cache
 def _configured(default: str) -> Link:
     try:
-        return parse_link(os.environ.get("SEQFUSE_LINK", ""), default)
+        return parse_link(link_setting(), default)
     except ValueError as error:
         raise ValueError(f"SEQFUSE_LINK: {error}") from None
 

@@ -121,8 +121,7 @@ def _cut_evenly(work: Tensor, owner: Tensor, parts: int) -> Tensor:
     """Each group's part, when every owner's groups are cut into `parts` of about equal work."""
     part = torch.zeros_like(owner)
     for own in owner.argsort(stable=True).split(torch.bincount(owner).tolist() or [0]):
-        done = work[own].cumsum(0) - work[own] / 2
-        # The first part is never empty, so that owners with few groups share their chunks.
-        count = min(parts, len(own))
-        part[own] = (done * count / work[own].sum()).long().clamp(max=count - 1)
+        ends = work[own].cumsum(0)  # not `sum`, whose rounding depends on the rank's threads
+        count = min(parts, len(own))  # so owners with few groups share the first chunks
+        part[own] = ((ends - work[own] / 2) * count / ends[-1:]).long().clamp(max=count - 1)
     return part

@@ -13,7 +13,7 @@ from seqfuse.comm.collectives import shape_around
 from seqfuse.comm.cost import Plan, plan_for
 from seqfuse.comm.geometry import Geometry
 from seqfuse.comm.group import by_name
-from seqfuse.comm.links import link_for
+from seqfuse.comm.links import link_for, link_setting
 from seqfuse.comm.windows_plan import WindowsPlan
 from seqfuse.kernels.tiles import length_bucket
 from seqfuse.kernels.tuning_file import Layer
@@ -110,7 +110,7 @@ def agree(
     if extras.key_lengths is not None and extras.key_lengths.device.type == "cpu":
         call["key_lengths"] = extras.key_lengths.tolist()
     call["replicated"] = call.pop("front"), call.pop("back")
-    call["SEQFUSE_LINK"] = link_for(by_name(peers))
+    call["SEQFUSE_LINK"] = link_setting()
     own = [
         grid[options.dim - 1] - sum(options.replicated) for grid in (shapes.grid, shapes.key_grid)
     ]

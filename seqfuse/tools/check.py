@@ -31,13 +31,20 @@ class Case:
     window: tuple[int, ...] | None = None
     shift: tuple[int, ...] | None = None
     causal: bool = False
+    strategy: str = "heads"  # on several ranks
 
 
 def cases(on_gpu: bool) -> list[Case]:
     return [
         Case("temporal", (16, 5, 9) if on_gpu else (6, 3, 2), (-1, 1, 1)),
-        Case("shifted windows", (5, 13, 20) if on_gpu else (3, 7, 8), (-1, 8, 8), (0, 1, 1)),
-        Case("dense, causal", (2100,) if on_gpu else (131,), causal=True),
+        Case(
+            "shifted windows",
+            (5, 13, 20) if on_gpu else (3, 7, 8),
+            (-1, 8, 8),
+            (0, 1, 1),
+            strategy="windows",
+        ),
+        Case("dense, causal", (2100,) if on_gpu else (131,), causal=True, strategy="ring"),
     ]
 
 
@@ -60,6 +67,11 @@ def run(dtype: torch.dtype) -> bool:
             share, row = max(_from_all(_compare(case, backend, dtype, device)))
             say(f"{backend:8}{case.name:17}{row}  {'ok' if share <= 1 else 'FAILED'}", flush=True)
             passed &= share <= 1
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        say(
+            "\nStrategies: " + ", ".join(f"{c.strategy} for {c.name!r}" for c in cases(False)),
+            end="",
+        )
     say("\nThe limit is twice plain PyTorch's error against float64, plus a rounding floor.")
     if dist.is_initialized():
         dist.barrier()  # gloo may abort at exit if its last collective is still being torn down
@@ -94,9 +106,9 @@ def _compare(
     options: dict[str, Any] = {"window": case.window, "shift": case.shift, "causal": case.causal}
     options |= {"num_heads": heads, "rope": rope}
     formula = partial(reference.attention_block, **options)
-    ours: Callable[..., Any] = partial(
-        _sharded if ranks > 1 else seqfuse.attention_block, **options
-    )
+    ours: Callable[..., Any] = partial(seqfuse.attention_block, **options)
+    if ranks > 1:
+        ours = partial(_sharded, strategy=case.strategy, **options)
     try:
         with seqfuse.use_backend(backend):
             got = evaluate(ours, tensors)
@@ -110,13 +122,13 @@ def _compare(
     return worst.share, f"{worst.name:27}{worst.ours:9.1e}{worst.limit:9.1e}"
 
 
-def _sharded(x: Tensor, **arguments: Any) -> Tensor:
+def _sharded(x: Tensor, strategy: str, **arguments: Any) -> Tensor:
     """The layer on shards of the first grid axis, with the weights' gradients averaged."""
     for name, value in arguments.items():
         if isinstance(value, Tensor):
             averaged = ReduceBackward.apply(value.float(), WORLD, 1 / dist.get_world_size())
             arguments[name] = averaged.to(value.dtype)
-    parallel = seqfuse.SequenceParallel(chunks=2)
+    parallel = seqfuse.SequenceParallel(strategy=strategy, chunks=2)
     return seqfuse.gather(
         seqfuse.attention_block(seqfuse.split(x, 1), **arguments, parallel=parallel), 1
     )

@@ -1,14 +1,14 @@
 """Tunes the attention calls that a model makes, on stand-ins with random values."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from seqfuse.comm.group import rank_and_size
+from seqfuse.comm.windows_plan import WindowsPlan
 from seqfuse.kernels import tuning_file
 from seqfuse.kernels.tuning_file import Layer, Tuned
 from seqfuse.layout.spec import part
@@ -26,7 +26,7 @@ MARGIN = 0.98
 
 @dataclass
 class Replica:
-    """One call's work on this device. Of a sharded call, that is its heads of all tokens."""
+    """One call's work on this device. Of a sharded call, a rank's share of heads or windows."""
 
     layer: Layer
     like: Tensor  # empty, with the dtype and device
@@ -38,7 +38,12 @@ class Replica:
     @classmethod
     def of(cls, like: Tensor, seen: call.Call, extras: Extras) -> "Replica":
         shapes, options, heads = seen.shapes, seen.options, seen.options.heads
-        queries, keys = (shapes.samples, *seen.grid.shape), (shapes.samples, *seen.key_grid.shape)
+        grid, key_grid, ranks = seen.grid.shape, seen.key_grid.shape, max(1, len(seen.grid.shards))
+        if isinstance(seen.plan, WindowsPlan):
+            if options.window is not None:
+                grid = key_grid = _fewer_windows(grid, options.window, ranks)
+            ranks = 1
+        queries, keys = (shapes.samples, *grid), (shapes.samples, *key_grid)
         if seen.layer.projections:
             width, inner = like.shape[-1], heads * shapes.head_dim
             sizes = {
@@ -48,14 +53,14 @@ class Replica:
             }
             sizes |= {"out_weight": (width, inner), "out_bias": (width,)}
         else:
-            ranks = 1 if options.group is None else rank_and_size(options.group)[1]
             key_heads = math.ceil(shapes.key_heads / ranks)
             heads = heads // shapes.key_heads * key_heads
             keys = (1 if options.packed else shapes.samples, *keys[1:], key_heads, shapes.head_dim)
             sizes = {"q": (*queries, heads, shapes.head_dim), "k": keys, "v": keys}
         extras = Extras(*(None if t is None else t.detach() for t in extras))
         if extras.cos is not None and extras.sin is not None and extras.cos.dim() > 1:
-            cos, sin = (part(t, t.dim() - 2, slice(heads)) for t in (extras.cos, extras.sin))
+            index = [*map(slice, (*queries, heads)), slice(None)][-extras.cos.dim() :]
+            cos, sin = extras.cos[tuple(index)], extras.sin[tuple(index)]
             extras = extras._replace(cos=cos, sin=sin)
         if extras.bias is not None:
             extras = extras._replace(bias=part(extras.bias, 1, slice(heads)))
@@ -96,6 +101,16 @@ class Replica:
                 torch.autograd.grad(outputs, list(leaves.values()), [t.detach() for t in outputs])
 
         return run
+
+
+def _fewer_windows(grid: tuple[int, ...], window: Sequence[int], ranks: int) -> tuple[int, ...]:
+    """The grid with one rank's share of the windows along the axis that has most."""
+    counts = [
+        1 if size == -1 else math.ceil(n / size) for n, size in zip(grid, window, strict=True)
+    ]
+    axis = counts.index(max(counts))
+    length = math.ceil(counts[axis] / ranks) * window[axis] if counts[axis] > 1 else grid[axis]
+    return (*grid[:axis], min(length, grid[axis]), *grid[axis + 1 :])
 
 
 def tune(

@@ -15,6 +15,8 @@ from bench.workloads import Workload
 from seqfuse.kernels import launch, tuning_file
 from seqfuse.kernels.tiles import Problem, Tile, candidates, default_tile
 from seqfuse.kernels.tuning_file import Tuned
+from seqfuse.ops import call
+from seqfuse.tools import tuning
 from tests.support import DEVICE
 from tests.support.cases import Case, check_block
 from tests.support.compare import evaluate
@@ -112,7 +114,7 @@ def test_wrong_and_oversized_candidates_are_discarded(path, tiles):
 
 
 def tune_a_shard(path):
-    tensors, parallel = replace(CASE, heads=3).block(), seqfuse.SequenceParallel()
+    tensors, parallel = replace(CASE, heads=3).block(), seqfuse.SequenceParallel(strategy="heads")
     with bench_tune.tuning_from(path):
         winners = seqfuse.tune(
             lambda: seqfuse.attention_block(**tensors, num_heads=3, parallel=parallel),
@@ -126,6 +128,19 @@ def test_ranks_tune_their_heads_of_the_whole_sequence(path):
     (layer,), _ = on_ranks(2, tune_a_shard, path)
     assert (layer.length, layer.projections) == (32, False)  # 24 tokens
     assert layer in tuning_file.read(path)[tuning_file.device_name(DEVICE)].backends
+
+
+def replica_of_windows():
+    case, replicas = Case((3, 8), window=(-1, 2), rope="adjacent", rope_shape=(6, 8, 1, 16)), []
+    parallel = seqfuse.SequenceParallel(strategy="windows")
+    with call.observed(lambda *seen: replicas.append(tuning.Replica.of(*seen))):
+        seqfuse.attention_block(**case.block(), **case.options(), num_heads=2, parallel=parallel)
+    replicas[0].fill()
+    return replicas[0].layer.projections, replicas[0].results("torch")["output 0"].shape
+
+
+def test_ranks_tune_the_whole_layer_on_their_share_of_the_windows():
+    assert on_ranks(2, replica_of_windows) == [(True, (2, 6, 4, 32))] * 2
 
 
 def save_many(path, first):
