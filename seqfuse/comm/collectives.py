@@ -67,12 +67,18 @@ def own_shard(x: Tensor, dim: int, sizes: Sequence[int], group: str) -> Tensor:
     return shard.clone(memory_format=torch.contiguous_format)  # a view would keep all of x alive
 
 
+def reduce_scatter(x: Tensor, dim: int, sizes: Sequence[int], group: str) -> Tensor:
+    """This rank's shard along `dim` of the sum over the ranks. Its gradient is a gather."""
+    rank, ranks = rank_and_size(group)
+    pieces: Tensor = all_to_all_rows(x.movedim(dim, 0), sizes, [sizes[rank]] * ranks, group, False)
+    stacked = pieces.view(ranks, sizes[rank], *pieces.shape[1:])
+    return stacked.sum(0, dtype=x.dtype).movedim(0, dim).contiguous()
+
+
 def all_reduce(x: Tensor, group: str) -> Tensor:
     """The sum over the ranks, with the same bits on each: a reduce-scatter, then a gather."""
-    rank, ranks = rank_and_size(group)
-    sizes = chunk_sizes(x.numel(), ranks)
-    pieces = all_to_all_rows(x.flatten(), sizes, [sizes[rank]] * ranks, group, False)
-    return all_gather(pieces.view(ranks, sizes[rank]).sum(0), 0, sizes, group).view(x.shape)
+    sizes = chunk_sizes(x.numel(), rank_and_size(group)[1])
+    return all_gather(reduce_scatter(x.flatten(), 0, sizes, group), 0, sizes, group).view(x.shape)
 
 
 def swap_shards(x: Tensor, scatter_dim: int, gather_dim: int, group: str) -> Tensor:
@@ -113,6 +119,18 @@ class GatherForward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return own_shard(grad, *ctx.layout) * ctx.factor, None, None, None, None
+
+
+class ReduceForward(torch.autograd.Function):
+    """Sums over the ranks. Backward is the identity: the replicated result's loss counts once."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: str) -> Tensor:
+        return all_reduce(x, group).detach()  # not a view, so it may be changed
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad, None
 
 
 class ReduceBackward(torch.autograd.Function):
@@ -194,6 +212,16 @@ def _gather_dtensor(x: Tensor, dim: int, group: Group, sizes: Sequence[int] | No
 def shape_around(shape: Sequence[int], dim: int) -> str:
     """A shard's shape without its own length, which may differ between ranks: `[2, *, 64]`."""
     return "[" + ", ".join("*" if axis == dim else str(n) for axis, n in enumerate(shape)) + "]"
+
+
+def existing_group(group: Group) -> str:
+    """The name of `group`, which unlike the group itself can be copied and pickled."""
+    if not dist.is_initialized():
+        raise ValueError(
+            "there is no process group to shard over: call torch.distributed.init_process_group "
+            "(under torchrun) first"
+        )
+    return name_of(group)
 
 
 def checked_axis(x: Tensor, dim: int, name: str = "dim") -> int:

@@ -33,12 +33,19 @@ def is_plain(module: nn.Module, kinds: tuple[type, ...] = LINEARS) -> bool:
     return weight is None or is_ordinary(weight)
 
 
-def _hooked(module: nn.Module) -> bool:
+def has_hooks(module: nn.Module) -> bool:
+    """Of its own."""
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
+    )
+
+
+def _hooked(module: nn.Module) -> bool:
+    return bool(
+        has_hooks(module)
         or torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks
         or torch_module._global_backward_hooks

@@ -1,0 +1,277 @@
+"""Linear layers whose weight is sharded over a group, with collectives hidden behind matmuls."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from seqfuse.comm import collectives
+from seqfuse.comm.agreement import report_failure
+from seqfuse.comm.group import Group, rank_and_size
+from seqfuse.layout.rope import Device
+from seqfuse.layout.shards import chunk_sizes
+from seqfuse.nn.linear_base import LinearBase, Source
+from seqfuse.nn.sharded_parameters import Sharding
+from seqfuse.ops import checks
+from seqfuse.ops.linear_op import Plan, gathered_sizes
+
+
+class ParallelLinear(LinearBase):
+    """What the column and the row layer share.
+
+    Set `ring` to pass shards from neighbour to neighbour in forward, in P-1 exchanges.
+    """
+
+    SHARDED: ClassVar[int]  # the axis of the weight
+    ring = False
+
+    def _configure(
+        self,
+        features: tuple[int, int],
+        bias: bool,
+        source: Source,
+        group: Group = None,
+        sequence_dim: int | None = None,
+        chunks: int | None = None,
+    ) -> None:
+        names = "in_features", "out_features"
+        for name, value in zip(names, features, strict=True):
+            checks.positive_int(name, value)
+        if sequence_dim is not None and not checks.is_int(sequence_dim):
+            raise TypeError(f"sequence_dim must be an int or None, got {sequence_dim!r}")
+        if sequence_dim == -1:
+            raise ValueError("sequence_dim must not be -1, which is the axis of the features")
+        if chunks is not None:
+            checks.positive_int("chunks", chunks)
+        self.group_name = collectives.existing_group(group)
+        self.sequence_dim, self.chunks = sequence_dim, chunks
+        ranks, sharded = rank_and_size(self.group_name)[1], features[1 - self.SHARDED]
+        if sharded % ranks:
+            raise ValueError(
+                f"{names[1 - self.SHARDED]} = {sharded} must be divisible by the {ranks} ranks of "
+                "the group"
+            )
+        self.feature_sizes = (sharded // ranks,) * ranks
+        sharding = Sharding(self.SHARDED, self.feature_sizes, self.group_name)
+        self._create(*features, bias, sharding, source)
+
+    @classmethod
+    def from_linear(cls, linear: nn.Linear, **options: Any) -> Self:
+        """Shard `linear` in place, after making it real if it is lazy.
+
+        The new layer has the same Parameter objects, so tied weights stay tied, and `linear` must
+        not be called any more. `options` are the constructor's keywords. If this raises, `linear`
+        is as it was.
+        """
+        source = Source.of("linear", linear)
+        source = source._replace(
+            device=options.pop("device", None), dtype=options.pop("dtype", None)
+        )
+        layer = cls.__new__(cls)
+        nn.Module.__init__(layer)
+        features = linear.in_features, linear.out_features
+        layer._configure(features, linear.bias is not None, source, **options)
+        return layer.train(linear.training)
+
+    def _sequence_axis(self, x: Tensor, shard_sizes: Sequence[int] | None) -> int | None:
+        if self.sequence_dim is None:
+            if shard_sizes is not None:
+                raise ValueError("shard_sizes needs a layer with a sequence_dim")
+            return None
+        if not -x.dim() <= self.sequence_dim < x.dim() - 1:
+            raise ValueError(
+                f"sequence_dim must be an axis of x before its last, got {self.sequence_dim} for "
+                f"shape {tuple(x.shape)}"
+            )
+        return self.sequence_dim % x.dim()
+
+    def _plan(
+        self,
+        collective: str,
+        dim: int = 0,
+        sizes: Sequence[int] | None = None,
+        verify: bool = False,
+    ) -> Plan:
+        if len(self.feature_sizes) == 1:
+            return Plan()
+        return Plan(collective, self.group_name, dim, sizes, self.chunks, self.ring, verify)
+
+    def _checked_sizes(self, shard_sizes: Sequence[int]) -> tuple[int, ...]:
+        sizes = collectives.checked_sizes(shard_sizes, len(self.feature_sizes), "shard_sizes")
+        return checks.frozen(sizes) or ()
+
+    def extra_repr(self) -> str:
+        names = ("sequence_dim", "chunks", "gather_output", "split_input")
+        values = {name: getattr(self, name, None) for name in names}
+        options = [f"{name}={v}" for name, v in values.items() if v is not None and v is not False]
+        return ", ".join([super().extra_repr(), f"ranks={len(self.feature_sizes)}", *options])
+
+
+class ColumnParallelLinear(ParallelLinear):
+    """A linear layer of which each rank computes an equal share of the output features.
+
+    Args:
+        group: a process group, a 1-D DeviceMesh, or None for the world.
+        sequence_dim: the input is this rank's shard of that axis, and is gathered behind the
+            matmul. None means that every rank has the whole input.
+        gather_output: return all output features, not only this rank's.
+        chunks: the most pieces that a collective is pipelined in. None chooses, and 1 turns
+            overlap off.
+
+    Every gradient is complete on its rank.
+    """
+
+    SHARDED = 0
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        group: Group = None,
+        sequence_dim: int | None = None,
+        gather_output: bool = False,
+        chunks: int | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        features, source = (in_features, out_features), Source(device, dtype)
+        self._configure(features, bias, source, group, sequence_dim, chunks, gather_output)
+
+    def _configure(
+        self,
+        features: tuple[int, int],
+        bias: bool,
+        source: Source,
+        group: Group = None,
+        sequence_dim: int | None = None,
+        chunks: int | None = None,
+        gather_output: bool = False,
+    ) -> None:
+        checks.flag("gather_output", gather_output)
+        self.gather_output = gather_output
+        super()._configure(features, bias, source, group, sequence_dim, chunks)
+
+    def forward(self, x: Tensor, *, shard_sizes: Sequence[int] | None = None) -> Tensor:
+        """`[..., in_features]` to `[..., out_features / P]`, over the whole sequence.
+
+        Args:
+            shard_sizes: every rank's length along `sequence_dim`. Saves exchanging them; under
+                `torch.compile`, uneven shards need it.
+        """
+        return self.project(x, self.bias, shard_sizes)
+
+    def project(self, x: Tensor, bias: Tensor | None, shard_sizes: Sequence[int] | None) -> Tensor:
+        """`forward`, with the given bias."""
+        rank, ranks = rank_and_size(self.group_name)
+        unknown = self.sequence_dim is not None and shard_sizes is None and ranks > 1
+        exchanges = unknown and not torch.compiler.is_compiling()
+        try:
+            x, weight = self._checked(x, self.in_features)
+            dim = self._sequence_axis(x, shard_sizes)
+        except (TypeError, ValueError) as error:
+            if exchanges:
+                report_failure(self.group_name, error, x)
+            raise
+        if dim is None:
+            plan = self._plan("replicated")
+        elif exchanges:
+            plan = self._plan("gather", dim, gathered_sizes(x, dim, self.group_name))
+        elif shard_sizes is None:
+            plan = self._plan("gather", dim, (x.shape[dim],) * ranks, verify=True)
+        else:
+            sizes = self._checked_sizes(shard_sizes)
+            if sizes[rank] != x.shape[dim]:
+                raise ValueError(
+                    f"shard_sizes {sizes} give rank {rank} a length of {sizes[rank]}, but x has "
+                    f"{x.shape[dim]} along sequence_dim {dim}"
+                )
+            plan = self._plan("gather", dim, sizes)
+        y = self._linear(x, weight, bias, plan)
+        if self.gather_output and ranks > 1:
+            layout = y.dim() - 1, self.feature_sizes, self.group_name
+            y = collectives.GatherForward.apply(y, *layout, 1.0)
+        return y
+
+
+class RowParallelLinear(ParallelLinear):
+    """A linear layer of which each rank takes an equal share of the input features.
+
+    The ranks' results are summed behind the matmul, and the bias is added once.
+
+    Args:
+        sequence_dim: return this rank's shard of that axis. None gives every rank all of it.
+        split_input: the input has all features, not only this rank's.
+
+    The other arguments are those of `ColumnParallelLinear`. Every gradient is complete on its
+    rank, the bias's too.
+    """
+
+    SHARDED = 1
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        group: Group = None,
+        sequence_dim: int | None = None,
+        split_input: bool = False,
+        chunks: int | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        features, source = (in_features, out_features), Source(device, dtype)
+        self._configure(features, bias, source, group, sequence_dim, chunks, split_input)
+
+    def _configure(
+        self,
+        features: tuple[int, int],
+        bias: bool,
+        source: Source,
+        group: Group = None,
+        sequence_dim: int | None = None,
+        chunks: int | None = None,
+        split_input: bool = False,
+    ) -> None:
+        checks.flag("split_input", split_input)
+        self.split_input = split_input
+        super()._configure(features, bias, source, group, sequence_dim, chunks)
+
+    def forward(self, x: Tensor, *, shard_sizes: Sequence[int] | None = None) -> Tensor:
+        """`[..., in_features / P]`, over the whole sequence, to `[..., out_features]`.
+
+        Args:
+            shard_sizes: every rank's length of the result along `sequence_dim`. By default they
+                are those of `seqfuse.split`.
+        """
+        return self.project(x, self.bias, shard_sizes)
+
+    def project(self, x: Tensor, bias: Tensor | None, shard_sizes: Sequence[int] | None) -> Tensor:
+        """`forward`, with the given bias."""
+        ranks = len(self.feature_sizes)
+        x, weight = self._checked(
+            x, self.in_features if self.split_input else self.feature_sizes[0]
+        )
+        dim = self._sequence_axis(x, shard_sizes)
+        if dim is None:
+            plan = self._plan("all_reduce")
+        elif shard_sizes is None:
+            plan = self._plan("scatter", dim, chunk_sizes(x.shape[dim], ranks))
+        else:
+            sizes = self._checked_sizes(shard_sizes)
+            if sum(sizes) != x.shape[dim]:
+                raise ValueError(
+                    f"shard_sizes {sizes} must add up to {x.shape[dim]}, the length of x along "
+                    f"sequence_dim {dim}"
+                )
+            plan = self._plan("scatter", dim, sizes)
+        if self.split_input and ranks > 1:
+            layout = x.dim() - 1, self.feature_sizes, self.group_name
+            x = collectives.SplitForward.apply(x, *layout, 1.0)
+        return self._linear(x, weight, bias, plan)
