@@ -1,7 +1,7 @@
 """`attention` and `attention_block`: check the arguments once, then call the op."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, overload
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from seqfuse.comm.spread import Spread, is_dtensor
 from seqfuse.layout.dropout import new_seed
 from seqfuse.layout.rope import Rope
 from seqfuse.ops import attention_op, block_op, checks
+from seqfuse.ops.autocast import autocast
 from seqfuse.ops.backends import selection
 from seqfuse.ops.options import Extras, Options
 
@@ -149,7 +150,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, request: Request) -> tuple[Tensor, T
         results = attend(spread.local("q", q), spread.local("k", k), spread.local("v", v), request)
         return spread.wrap(results[0]), spread.wrap(results[1])
     try:
-        q, k, v = _autocast(q), _autocast(k), _autocast(v)
+        q, k, v = autocast(q), autocast(k), autocast(v)
         checks.qkv(q, k, v, request.packed)
         for name in ("window", "rope", "shard_sizes"):
             if getattr(request, name) is not None:
@@ -183,8 +184,8 @@ def attend_block(
         out = spread.whole("out_weight", out[0]), spread.whole("out_bias", out[1])
         return spread.wrap(attend_block(spread.local("x", x), qkv, out, heads, request))
     try:
-        x = _autocast(x)
-        qkv, out = (_autocast(qkv[0]), _autocast(qkv[1])), (_autocast(out[0]), _autocast(out[1]))
+        x = autocast(x)
+        qkv, out = (autocast(qkv[0]), autocast(qkv[1])), (autocast(out[0]), autocast(out[1]))
         checks.tokens("x", x)
         checks.positive_int("num_heads", heads)
         checks.layer("qkv", *qkv, x.shape[-1], x)
@@ -294,17 +295,3 @@ def _checked(
         seed=new_seed(like.device) if dropout_p > 0 else None,
     )
     return extras, options
-
-
-@overload
-def _autocast(value: Tensor) -> Tensor: ...
-@overload
-def _autocast(value: Literal[None]) -> None: ...
-def _autocast(value: Tensor | None) -> Tensor | None:
-    """Cast as autocast would for a matmul, before any exchange."""
-    if not isinstance(value, Tensor) or not value.is_floating_point() or value.is_meta:
-        return value
-    kind = value.device.type
-    if value.dtype == torch.float64 or not torch.is_autocast_enabled(kind):
-        return value
-    return value.to(torch.get_autocast_dtype(kind))

@@ -10,7 +10,9 @@ from seqfuse.ops.backends.base import Weights
 from seqfuse.ops.call import Shapes, agree, by_token, prepare, sizes_as_tensor, sizes_from_tensor
 from seqfuse.ops.library import AttentionOp, Outputs, Saved, Tensors
 from seqfuse.ops.options import Extras, Options
+from seqfuse.ops.split_backward import Gradient, Later
 from seqfuse.ops.strategies.base import Kept, Projections, extras_gradients
+from seqfuse.ops.weight_grad_store import bias_gradient, weight_gradient
 
 
 def _shapes(x: Tensor, weights: Weights, options: Options) -> Shapes:
@@ -46,12 +48,14 @@ def _backward(saved: Saved) -> Tensors:
     call = prepare(x, shapes, saved.extras, options, sizes_from_tensor(saved.outputs.sizes))
     sums = SpecGrads.zeros(call.spec, bias=saved.wanted[-1])
     dx = x.new_empty(x.shape) if saved.wanted[0] else None
-    grads: list[Tensor | None] = [dx, None, None, None, None]
+    grads: list[Gradient] = [dx, None, None, None, None]
 
     def layer(weight: int, rows: Tensor, dy: Tensor) -> None:
         """A long reduction into a small result, which torch's matmul does best on every backend."""
-        grads[weight] = dy.T @ rows if saved.wanted[weight] else None
-        grads[weight + 1] = dy.sum(0) if saved.wanted[weight + 1] else None
+        both = Later(weight_gradient, rows, dy), Later(bias_gradient, dy)
+        for index, gradient in enumerate(both, weight):
+            if saved.wanted[index]:
+                grads[index] = gradient if saved.later and saved.later[index] else gradient()
 
     strategies.of(call).block_backward(
         by_token(x, 1),

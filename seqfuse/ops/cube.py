@@ -34,7 +34,7 @@ def cube_mesh(depth: int) -> DeviceMesh:
     return init_device_mesh(device, (depth,) * 3, mesh_dim_names=AXES)
 
 
-class Spread(NamedTuple):
+class Cut(NamedTuple):
     """A tensor's axis `dim` lies in equal pieces on the ranks of `group`."""
 
     dim: int
@@ -68,15 +68,15 @@ GRADIENTS = {
 }
 
 
-def matmul(form: str, a: Tensor, b: Tensor, spreads: tuple[Spread, Spread, Spread]) -> Tensor:
+def matmul(form: str, a: Tensor, b: Tensor, cuts: tuple[Cut, Cut, Cut]) -> Tensor:
     """Gather `a` and `b`, multiply them as one of `PRODUCTS`, and reduce-scatter the result.
 
-    `spreads` are those of `a`, `b` and the result. Only the shards are kept for backward.
+    `cuts` are those of `a`, `b` and the result. Only the shards are kept for backward.
     """
     a, b = autocast(a), autocast(b)
     checks.tensor("A", a)
     checks.tensor("B", b, a)
-    left, right = spreads[0].whole_shape("input_dim", a), spreads[1].whole_shape("weight_dim", b)
+    left, right = cuts[0].whole_shape("input_dim", a), cuts[1].whole_shape("weight_dim", b)
     if form == "ATB":
         fits, shape = len(left) >= 2 and left[:-1] == right[:-1], [left[-1], right[-1]]
     else:
@@ -88,39 +88,39 @@ def matmul(form: str, a: Tensor, b: Tensor, spreads: tuple[Spread, Spread, Sprea
             f"A {tuple(a.shape)} and B {tuple(b.shape)} have the shapes {tuple(left)} and "
             f"{tuple(right)} once gathered, which cannot be multiplied as {form}"
         )
-    dim, ranks = spreads[2].dim, rank_and_size(spreads[2].group)[1]
+    dim, ranks = cuts[2].dim, rank_and_size(cuts[2].group)[1]
     if not checks.is_int(dim) or not -len(shape) <= dim < len(shape):
         raise ValueError(f"output_dim must be an axis of the product {tuple(shape)}, got {dim!r}")
     if shape[dim] % ranks:
         raise ValueError(
             f"the product {tuple(shape)} must be divisible by {ranks} ranks along output_dim {dim}"
         )
-    return _Matmul.apply(a, b, form, spreads)
+    return _Matmul.apply(a, b, form, cuts)
 
 
 class _Matmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, form: str, spreads: tuple[Spread, ...]) -> Tensor:
+    def forward(ctx: Any, a: Tensor, b: Tensor, form: str, cuts: tuple[Cut, ...]) -> Tensor:
         ctx.save_for_backward(a, b)
-        ctx.form, ctx.spreads = form, spreads
+        ctx.form, ctx.cuts = form, cuts
         with without_autocast(a):
-            product = PRODUCTS[form](spreads[0].gather(a), spreads[1].gather(b))
-        return spreads[2].reduce_scatter(product)
+            product = PRODUCTS[form](cuts[0].gather(a), cuts[1].gather(b))
+        return cuts[2].reduce_scatter(product)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        spreads, forms = ctx.spreads, GRADIENTS[ctx.form]
+        cuts, forms = ctx.cuts, GRADIENTS[ctx.form]
 
         def gradient_of(index: int) -> Callable[[Tensor, Tensor], Tensor]:
             def gradient(whole: Tensor, shard: Tensor) -> Tensor:
-                (form, first), other = forms[index], spreads[1 - index].gather(shard)
+                (form, first), other = forms[index], cuts[1 - index].gather(shard)
                 product = PRODUCTS[form](*((whole, other) if first else (other, whole)))
-                return spreads[index].reduce_scatter(product)
+                return cuts[index].reduce_scatter(product)
 
             return gradient
 
         def compute(asked: Asked) -> list[Gradient]:
-            whole, shards = spreads[2].gather(grad), ctx.saved_tensors
+            whole, shards = cuts[2].gather(grad), ctx.saved_tensors
             return [Later(gradient_of(index), whole, shards[1 - index]) for index in (0, 1)]
 
         return *split_backward(ctx, [grad], 2, compute), None, None
@@ -140,7 +140,7 @@ def vector_for(x: Tensor, block: Tensor, across: str, along: str, source: int) -
             f"bias must be a vector with 1/{ranks} of the last axis of input_ {tuple(x.shape)}, "
             f"got shape {tuple(block.shape)}"
         )
-    return Spread(0, along).gather(_Broadcast.apply(block, across, source))
+    return Cut(0, along).gather(_Broadcast.apply(block, across, source))
 
 
 class _Broadcast(torch.autograd.Function):

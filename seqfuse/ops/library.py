@@ -4,14 +4,15 @@ Forward and backward are one opaque op each, so `torch.compile` sees no graph br
 reorder an exchange and the compute that hides it.
 """
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from seqfuse.ops.autocast import without_autocast
 from seqfuse.ops.options import EXTRAS_SCHEMA, OPTIONS_SCHEMA, Extras, Options
+from seqfuse.ops.split_backward import Asked, Gradient, split_backward
 
 Tensors = Sequence[Any]  # each a Tensor or None
 LEARNED_EXTRAS = 3
@@ -37,6 +38,7 @@ class Saved(NamedTuple):
     options: Options
     key_shape: Sequence[int]  # of the second operand
     wanted: Sequence[bool]  # for each operand and learned extra
+    later: Sequence[bool] = ()  # of those, the ones that may be returned as `Later`
 
 
 Forward = Callable[[Tensors, Extras, Options], Outputs]
@@ -62,17 +64,17 @@ class AttentionOp:
         backward: Backward,
         gradient_like: Backward,
     ) -> None:
-        self._count, self._keep = len(operands), keep
+        self._count, self._keep, self._eager_backward = len(operands), keep, backward
         self._outputs = len(Outputs._fields)
         shared = f"{EXTRAS_SCHEMA}, {OPTIONS_SCHEMA}"
 
         def run_forward(*arguments: Any) -> tuple[Tensor, ...]:
-            with _without_autocast(arguments[0]):
+            with without_autocast(arguments[0]):
                 # Detached, since autograd forbids changing a view that was made inside an op.
                 return tuple(t.detach() for t in forward(*self._unflatten(arguments)))
 
         def run_backward(*arguments: Any) -> tuple[Tensor, ...]:
-            with _without_autocast(arguments[0]):
+            with without_autocast(arguments[0]):
                 return self._gradients(backward, arguments)
 
         self.run_forward, self.run_backward = run_forward, run_backward
@@ -127,24 +129,35 @@ class AttentionOp:
         ctx.result_like = output[0].shape, output[0].dtype, output[0].device
 
     def _backward(self, ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        dresult, dsecond = cotangents[0], cotangents[1] if ctx.options.return_lse else None
-        if dresult is None:
-            shape, dtype, device = ctx.result_like
-            dresult = torch.zeros(shape, dtype=dtype, device=device)
-        wanted = list(ctx.needs_input_grad[: self._count + LEARNED_EXTRAS])
-        grads = self.backward_op(
-            dresult, dsecond, *ctx.saved_tensors, *ctx.options, ctx.key_shape, wanted
-        )
-        rest = (None,) * (len(ctx.needs_input_grad) - len(wanted))
-        return *(grad if want else None for grad, want in zip(grads, wanted, strict=True)), *rest
+        given = cotangents[0], cotangents[1] if ctx.options.return_lse else None
 
-    def _gradients(self, backward: Backward, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
-        """An op cannot return None, so a gradient that is not wanted is an empty tensor."""
+        def compute(asked: Asked) -> Sequence[Gradient]:
+            dresult, dsecond = given
+            if dresult is None:
+                shape, dtype, device = ctx.result_like
+                dresult = torch.zeros(shape, dtype=dtype, device=device)
+            # Attention's backward runs only once, so it also gives what a later pass may want.
+            wanted = [now or later for now, later in zip(*asked, strict=True)]
+            arguments = dresult, dsecond, *ctx.saved_tensors, *ctx.options, ctx.key_shape, wanted
+            if not any(asked.later):
+                return self.backward_op(*arguments)
+            with without_autocast(dresult):  # an op could not return what is left to do
+                return self._eager_backward(self._saved(arguments)._replace(later=asked.later))
+
+        count = self._count + LEARNED_EXTRAS
+        grads = split_backward(ctx, given, count, compute, keep_all=True)
+        return *grads, *(None,) * (len(ctx.needs_input_grad) - count)
+
+    def _saved(self, arguments: Sequence[Any]) -> Saved:
         start = 2 + self._count
         end = start + self._outputs
         operands, extras, options = self._unflatten((*arguments[2:start], *arguments[end:-2]))
         outputs = Outputs(*arguments[start:end])
-        saved = Saved(arguments[:2], operands, outputs, extras, options, *arguments[-2:])
+        return Saved(arguments[:2], operands, outputs, extras, options, *arguments[-2:])
+
+    def _gradients(self, backward: Backward, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
+        """An op cannot return None, so a gradient that is not wanted is an empty tensor."""
+        saved = self._saved(arguments)
         return tuple(
             grad.detach() if want else arguments[0].new_empty(0)
             for grad, want in zip(backward(saved), saved.wanted, strict=True)
@@ -182,11 +195,3 @@ def _has_tangent(tensor: Tensor | None) -> bool:
 
 def _tensors(count: int) -> str:
     return "(" + ", ".join(["Tensor"] * count) + ")"
-
-
-def _without_autocast(like: Tensor) -> contextlib.AbstractContextManager[object]:
-    """The operands are cast already, and sums that we keep in float32 must stay so."""
-    kind = like.device.type
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-        return torch.autocast(kind, enabled=False)
-    return contextlib.nullcontext()

@@ -43,7 +43,7 @@ class _LeftOver:
         self, cotangents: Sequence[Tensor | None], gradients: list[Gradient], owed: list[bool]
     ) -> None:
         self.cotangents, self.gradients, self.owed = cotangents, gradients, owed
-        self._versions = self._current_versions()
+        self._versions = _versions(cotangents), [_versions([g]) for g in gradients]
 
     def serves(self, cotangents: Sequence[Tensor | None], now: list[bool]) -> bool:
         """Decided by identity, never by value, so that every rank decides alike."""
@@ -52,13 +52,14 @@ class _LeftOver:
             all(a is b for a, b in zip(cotangents, self.cotangents, strict=True))
             and any(self.owed[i] for i in wanted)
             and all(self.gradients[i] is not None for i in wanted)
-            and self._versions == self._current_versions()
+            and self._versions[0] == _versions(cotangents)
+            and all(self._versions[1][i] == _versions([self.gradients[i]]) for i in wanted)
         )
 
-    def _current_versions(self) -> list[int]:
-        held = (*self.cotangents, *self.gradients)
-        tensors = [t for g in held for t in (g.tensors if isinstance(g, Later) else [g])]
-        return [version(t) for t in tensors if t is not None]
+
+def _versions(held: Sequence[Gradient]) -> list[int]:
+    tensors = [t for g in held for t in (g.tensors if isinstance(g, Later) else [g])]
+    return [version(t) for t in tensors if t is not None]
 
 
 def split_backward(
@@ -73,7 +74,8 @@ def split_backward(
     Args:
         compute: gives each gradient that is asked for now, and any that is asked for later. It
             is not called if an earlier pass over the same cotangents left enough.
-        keep_all: also keep the gradients that are handed over, for a second pass that asks again.
+        keep_all: also keep the gradients that are handed over. PyTorch's W asks for them again
+            where a parameter is used further down too.
     """
     needed = list(ctx.needs_input_grad[:count])
     eager = not torch.compiler.is_compiling()

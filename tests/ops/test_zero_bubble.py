@@ -238,6 +238,92 @@ def test_parallel_linears():
     on_ranks(2, linears)
 
 
+class Attending(nn.Module):
+    """Each of our ways to attend, with every kind of parameter, and a context beside the input."""
+
+    KINDS = ("fused", "windowed", "hooked", "function", "cross", "multihead", "memory")
+
+    def __init__(self, kind, parallel=None):
+        super().__init__()
+        self.kind, self.parallel, self.first = kind, parallel, nn.Linear(8, 8)
+        if kind in ("fused", "windowed", "hooked"):
+            window = (4,) if kind == "windowed" else None
+            self.layer = seqfuse.nn.SelfAttention(
+                8, 4, window=window, qk_norm=True, parallel=parallel
+            )
+            if kind == "hooked":
+                self.layer.qkv.register_forward_hook(lambda *_: None)
+        elif kind == "cross":
+            self.layer = seqfuse.nn.CrossAttention(8, 4)
+        elif kind == "function":
+            self.layer = nn.Linear(8, 24)
+        else:
+            self.layer = seqfuse.nn.MultiheadAttention(8, 4, batch_first=True, parallel=parallel)
+        self.bias = nn.Parameter(torch.randn(6, 6)) if kind in ("fused", "function") else None
+        self.context, self.last = torch.randn(2, 3, 8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        x = self.first(x)
+        if self.kind == "function":
+            q, k, v = self.layer(x).unflatten(2, (3, 4, 2)).unbind(2)
+            y = seqfuse.attention(q, k, v, bias=self.bias, parallel=self.parallel).flatten(2)
+        elif self.kind == "cross":
+            y = self.layer(x, self.context)
+        elif self.kind in ("multihead", "memory"):
+            keys = x if self.kind == "multihead" else self.context
+            y = self.layer(x, keys, keys, need_weights=False)[0]
+        else:
+            y = self.layer(x, bias=self.bias)
+        return self.last(x + y)
+
+
+def attention_splits(kind, parallel=None):
+    model, x = Attending(kind, parallel), torch.randn(2, 6 if parallel is None else 3, 8)
+    b, w = assert_splits(model, x)
+    if parallel is None and kind in ("fused", "windowed", "multihead"):
+        assert w.flops == 2 * 12 * 8 * (8 + 24 + 8 + 8)  # the weights' matmuls, and nothing else
+    assert not w.attention_backwards
+    return len(b.sent)
+
+
+@pytest.mark.parametrize("kind", Attending.KINDS)
+def test_attention_on_one_device(kind):
+    attention_splits(kind)
+
+
+def sharded_attention(strategy):
+    parallel = seqfuse.SequenceParallel(strategy=strategy, chunks=2)
+    kinds = {"windows": ["windowed"], "ring": ["fused", "hooked", "function", "multihead"]}
+    for kind in kinds.get(strategy, Attending.KINDS):
+        assert attention_splits(kind, parallel) or kind == "cross"
+    if strategy != "windows":
+        layer = seqfuse.nn.SelfAttention(8, 4, qk_norm=True, parallel=parallel)
+        assert_splits(layer, torch.randn(2, 5, 8), call=lambda x: layer(x, replicated=(1, 1)))
+
+
+@pytest.mark.parametrize("strategy", ["heads", "windows", "ring", "auto"])
+def test_sharded_attention(strategy):
+    on_ranks(2, sharded_attention, strategy)
+
+
+def test_triton_kernels_run_in_b_alone(launches):
+    model, x = Attending("windowed"), torch.randn(2, 6, 8, requires_grad=True)
+    with seqfuse.use_backend("fused"):
+        losses = [model(x).sum() for _ in range(2)]
+    launches.clear()
+    expected, whole = torch.autograd.grad(losses[0], [x, *model.parameters()]), list(launches)
+    backward_b(losses[1], x, model)
+    assert whole and launches == 2 * whole
+    backward_w(losses[1], model)
+    assert launches == 2 * whole
+    assert_close([t.grad for t in (x, *model.parameters())], expected)
+
+
+def test_a_layer_that_is_used_twice():
+    layer, x = seqfuse.nn.SelfAttention(8, 2, qk_norm=True), torch.randn(2, 6, 8)
+    assert_splits(layer, x, call=lambda x: layer(layer(x)))
+
+
 def test_the_example():
     example = Path(__file__).parents[2] / "examples" / "zero_bubble.py"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]

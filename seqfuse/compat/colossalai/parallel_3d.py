@@ -85,7 +85,7 @@ class _Matmul:
         groups = _groups(depth, input_parallel_mode, weight_parallel_mode, output_parallel_mode)
         dims = input_dim, weight_dim, output_dim
         a, b, result = (
-            cube.Spread(default if dim is None else dim, group)
+            cube.Cut(default if dim is None else dim, group)
             for dim, default, group in zip(dims, cls.DIMS, groups, strict=True)
         )
         return cube.matmul(cls.FORM, A, B, (a, b, result))
