@@ -11,6 +11,7 @@ COMMANDS = {
     "attention": "time and peak memory of a whole layer, beside its peers",
     "compile": "compile the kernels for a GPU architecture, and audit the machine code",
     "gpu_report": "everything that needs one GPU, in stages of under ten minutes",
+    "linear": "tensor-parallel linears on a slow link, and the two halves of backward",
     "overlap": "how much of the transfer between ranks is hidden, and how many bytes it is",
     "plot": "draw the results of `attention`",
     "tune": "tune the workloads on this GPU, and time them tuned and with the defaults",

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from seqfuse.comm.group import SequenceParallel
-from seqfuse.ops import api, checks
+from seqfuse.ops import checks
+from seqfuse.ops.autocast import autocast
 
 Inputs = tuple[Tensor, Tensor, Tensor]
 
@@ -105,4 +106,4 @@ def _multiplies(tensor: Tensor, weight: Tensor) -> bool:
     """Whether the dtypes agree, after autocast if that is on."""
     if tensor.dtype == weight.dtype:
         return True
-    return api._autocast(tensor.new_empty(0)).dtype == api._autocast(weight.new_empty(0)).dtype
+    return autocast(tensor.new_empty(0)).dtype == autocast(weight.new_empty(0)).dtype

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from seqfuse.comm import collectives
 from seqfuse.comm.group import Group, rank_and_size
-from seqfuse.comm.plan import heads_on_rank
+from seqfuse.comm.heads_plan import heads_on_rank
 from seqfuse.nn import tensor_parallel_checks
 from seqfuse.nn.lazy import LazyInitContext
 from seqfuse.nn.sharded_parameters import Sharding, check_parameter, shard_in_place

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from seqfuse.ops import api, checks
+from seqfuse.ops.autocast import autocast
 
 
 def scaled_dot_product_attention(
@@ -45,7 +46,7 @@ def scaled_dot_product_attention(
     """
     checks.flag("is_causal", is_causal)
     checks.flag("enable_gqa", enable_gqa)
-    q, k, v = api._autocast(query), api._autocast(key), api._autocast(value)
+    q, k, v = autocast(query), autocast(key), autocast(value)
     _check_operands(q, k, v)
     leading, key_heads = _leading_axes(q, k, v, enable_gqa)
     *batch, heads = leading or [1]
