@@ -107,7 +107,10 @@ def race(end: link.Link, tokens: int, width: int, repeats: int) -> Json:
     hidden = EXPANSION * width
     dense = nn.Sequential(nn.Linear(width, hidden), nn.Linear(hidden, width)).to(device, dtype)
     x, dy = torch.randn(2, 1, tokens, width).chunk(end.ranks, 2)[end.rank].to(device, dtype)
-    styles = {"0": ColwiseParallel(input_layouts=Shard(1)), "1": RowwiseParallel(output_layouts=Shard(1))}
+    styles = {
+        "0": ColwiseParallel(input_layouts=Shard(1)),
+        "1": RowwiseParallel(output_layouts=Shard(1)),
+    }
     mesh = init_device_mesh(device.type, (end.ranks,))
     models = {
         OURS: Pair(dense, end.ranks, None),
@@ -125,7 +128,10 @@ def race(end: link.Link, tokens: int, width: int, repeats: int) -> Json:
 
     steps = {name: functools.partial(step, model) for name, model in models.items()}
     expected, found = steps[OURS](), dict[str, Json]()
-    for name, results in [("the unsharded layers", step(dense)[:2]), *((n, steps[n]()) for n in TARGETS)]:
+    for name, results in [
+        ("the unsharded layers", step(dense)[:2]),
+        *((n, steps[n]()) for n in TARGETS),
+    ]:
         # With the rank's own tokens, PyTorch may hold a partial sum of the last bias's gradient.
         pairs = zip(results[:5], expected, strict=False)
         error = max(((a - b).float().norm() / b.float().norm()).item() for a, b in pairs)
@@ -151,7 +157,9 @@ def pair_rows(result: Json) -> Iterator[Json]:
         yield row(f"pair, {name}, time", samples, "seconds")
     if rate:
         shares = [result["bytes"][OURS] / rate / sample for sample in seconds[COMPUTE]]
-        what = f"pair, our bytes at {8e-6 * rate:.0f} Mbit/s, as a share of the time with no transfer"
+        what = (
+            f"pair, our bytes at {8e-6 * rate:.0f} Mbit/s, as a share of the time with no transfer"
+        )
         yield row(what, shares, "share", *AS_SET)
     for name, target in TARGETS.items():
         what = f"pair, speed of {OURS} over {name}"
@@ -172,7 +180,10 @@ def split_rows(width: int, device: torch.device, repeats: int) -> Iterator[Json]
         ),
     }
     for title, (layer, shape) in layers.items():
-        model, x = layer.to(device, dtype_on(device)), torch.randn(shape).to(device, dtype_on(device))
+        model, x = (
+            layer.to(device, dtype_on(device)),
+            torch.randn(shape).to(device, dtype_on(device)),
+        )
         if device.type == "cuda":
             _halves(model, x)  # builds the kernels
         rounds = [_halves(model, x) for _ in range(repeats)]
@@ -187,7 +198,7 @@ def _halves(model: nn.Module, x: Tensor) -> dict[str, float]:
     y = model(leaf)
     loss = (y * x).sum()
     passes: dict[str, measure.Step] = {
-        "one backward": lambda: loss.backward(retain_graph=True),  # type: ignore[no-untyped-call]
+        "one backward": lambda: loss.backward(retain_graph=True),
         "B": lambda: backward_b(loss, leaf, model),
         "W": lambda: backward_w(loss, model),
     }

@@ -146,6 +146,21 @@ class ReduceBackward(torch.autograd.Function):
         return all_reduce(grad * ctx.factor, ctx.group), None, None
 
 
+class ReduceBackwardTogether(torch.autograd.Function):
+    """The identity on several tensors. Backward sums the ranks' gradients in one collective."""
+
+    @staticmethod
+    def forward(ctx: Any, group: str, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.group = group
+        return tuple(t.view_as(t) for t in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        flat = grads[0] if len(grads) == 1 else torch.cat([grad.flatten() for grad in grads])
+        sums = all_reduce(flat, ctx.group).flatten().split([grad.numel() for grad in grads])
+        return None, *(s.view(g.shape).to(g.dtype) for s, g in zip(sums, grads, strict=True))
+
+
 def split(x: Tensor, dim: int, group: Group = None, sizes: Sequence[int] | None = None) -> Tensor:
     """This rank's shard of `x`, which every rank holds whole.
 

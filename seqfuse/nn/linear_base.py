@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from seqfuse.comm.agreement import exchange_sizes
 from seqfuse.comm.group import rank_and_size
+from seqfuse.comm.spread import is_dtensor
 from seqfuse.layout.rope import Device
 from seqfuse.nn.lazy import really
 from seqfuse.nn.lazy_record import draw_seed, seeded
@@ -64,7 +65,6 @@ class LinearBase(nn.Module):
         if (source.bias is not None) != (source.weight is not None and bias):
             raise ValueError("a bias parameter goes with a weight parameter and bias=True")
         self.in_features, self.out_features = inputs, outputs
-        self._initializers = source.weight_initializer, source.bias_initializer
         of_bias = sharding if sharding is not None and sharding.dim == 0 else None
         self._shardings = {"weight": sharding, "bias": of_bias}
         shapes = {"weight": (outputs, inputs), "bias": (outputs,)}
@@ -73,6 +73,10 @@ class LinearBase(nn.Module):
             if parameter is not None:
                 check_parameter(name, parameter, shapes[name], self._shardings[name])
         device = None if source.device is None else torch.device(source.device)
+        if source.weight is not None and device is not None:
+            with really():  # a move that cannot work must fail before anything is cut
+                probe = torch.empty(0, device=source.weight.device)
+                probe.data = probe.to(device)
         for name, parameter in given.items():
             layout = self._shardings[name]
             if parameter is not None:
@@ -84,11 +88,11 @@ class LinearBase(nn.Module):
             self.register_parameter(name, parameter)
         self._mark()
         if source.weight is None:
-            self.reset_parameters()
+            self.reset_parameters(source.weight_initializer, source.bias_initializer)
 
     @torch.no_grad()
-    def reset_parameters(self) -> None:
-        """Uniform in ±1/√in_features. Equal random states of the ranks stay equal.
+    def reset_parameters(self, weight_initializer: Initializer | None = None, bias_initializer: Initializer | None = None) -> None:
+        """By default uniform in ±1/√in_features. Equal random states of the ranks stay equal.
 
         A collective where the ranks share one bias, which is equal whatever their seeds.
         """
@@ -100,7 +104,7 @@ class LinearBase(nn.Module):
                 if self.bias is not None and sharding.dim == 1 and device.type != "meta":
                     layer = {"in_features": self.in_features, "out_features": self.out_features}
                     shared = exchange_sizes(sharding.group, [shared], layer, self.weight)[0][0]
-        of_weight, of_bias = (given or _uniform for given in self._initializers)
+        of_weight, of_bias = weight_initializer or _uniform, bias_initializer or _uniform
         with seeded(own, device):
             of_weight(self.weight, fan_in=self.in_features, fan_out=self.out_features)
             bias_seed = shared if sharding is not None and sharding.dim == 1 else draw_seed()
@@ -112,6 +116,8 @@ class LinearBase(nn.Module):
         """`x` and the weight, as autocast has them."""
         x, weight = autocast(x), autocast(self.weight)
         checks.tensor("x", x)
+        if is_dtensor(x):
+            raise TypeError("x must be this rank's plain tensor, not a DTensor: pass x.to_local()")
         checks.tensor("weight", weight, x)
         if x.dim() == 0 or x.shape[-1] != features:
             raise ValueError(

@@ -1,5 +1,7 @@
 """A diffusers `Attention` with its heads, and so its weights, shared out among the ranks."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -89,8 +91,6 @@ class TensorParallelAttention(nn.Module):
         if context is not None and module.norm_cross is not None:
             context = module.norm_encoder_hidden_states(context)
 
-        x = self._shared(autocast(x))
-        context = x if context is None else self._shared(autocast(context))
         y = self._project_out(self._attend(x, context, mask).flatten(2))
         if hidden_states.dim() == 4:
             y = y.transpose(1, 2).unflatten(2, hidden_states.shape[2:])
@@ -98,29 +98,29 @@ class TensorParallelAttention(nn.Module):
             y = y + hidden_states
         return y if module.rescale_output_factor == 1 else y / module.rescale_output_factor
 
-    def _attend(self, x: Tensor, context: Tensor, mask: Tensor | None) -> Tensor:
+    def _attend(self, x: Tensor, context: Tensor | None, mask: Tensor | None) -> Tensor:
         module, shape = self.module, (self.sliced_heads, self.head_dim)
+        # Of the two stock processors, one ignores the norms and the other `scale`.
+        legacy = type(module.processor) is self._kinds.legacy_processor
+        norms = (None, None) if legacy else (module.norm_q, module.norm_k)
+        learned = [{} if norm is None else dict(norm.named_parameters()) for norm in norms]
+        x, context, mask, *weights = _shared(
+            [autocast(x), autocast(context), mask, *learned[0].values(), *learned[1].values()],
+            self.group_name,
+        )
+        context = x if context is None else context
         q = torch.unflatten(module.to_q(x), 2, shape)
         k = torch.unflatten(module.to_k(context), 2, shape)
         v = torch.unflatten(module.to_v(context), 2, shape)
-        # Of the two stock processors, one ignores the norms and the other `scale`.
-        legacy = type(module.processor) is self._kinds.legacy_processor
-        if not legacy:
-            q, k = self._normed(module.norm_q, q), self._normed(module.norm_k, k)
-        if mask is not None:
-            mask = self._shared(mask)
-            if mask.shape[1] == self.heads:
-                mask = mask.narrow(1, self.first_head, self.sliced_heads)
+        cut = len(learned[0])
+        q = _normed(norms[0], dict(zip(learned[0], weights[:cut], strict=True)), q)
+        k = _normed(norms[1], dict(zip(learned[1], weights[cut:], strict=True)), k)
+        if mask is not None and mask.shape[1] == self.heads:
+            mask = mask.narrow(1, self.first_head, self.sliced_heads)
         if self.sliced_heads == 0:  # an empty result that still leads to every reduction
             return (q + k.sum() + v.sum() + (0 if mask is None else mask.sum())).to(v.dtype)
         request = api.Request(scale=module.scale if legacy else None, bias=mask)
         return api.attend(q.to(v.dtype), k.to(v.dtype), v, request)[0]
-
-    def _normed(self, norm: nn.Module | None, x: Tensor) -> Tensor:
-        if norm is None:
-            return x
-        shared = {name: self._shared(p) for name, p in norm.named_parameters()}
-        return torch.func.functional_call(norm, shared, (x,))
 
     def _project_out(self, attended: Tensor) -> Tensor:
         layer, dropout = self.module.to_out
@@ -133,11 +133,23 @@ class TensorParallelAttention(nn.Module):
         y = collectives.ReduceForward.apply(partial, self.group_name)
         return y if bias is None else y + bias
 
-    def _shared(self, tensor: Tensor) -> Tensor:
-        """For a replicated tensor that this rank's heads read: backward sums over the ranks."""
-        if not (tensor.requires_grad and torch.is_grad_enabled()):
-            return tensor
-        return collectives.ReduceBackward.apply(tensor, self.group_name, 1.0)
-
     def extra_repr(self) -> str:
         return f"heads={self.sliced_heads} of {self.heads}"
+
+
+def _normed(norm: nn.Module | None, parameters: dict[str, Tensor], x: Tensor) -> Tensor:
+    return x if norm is None else torch.func.functional_call(norm, parameters, (x,))
+
+
+def _shared(tensors: list[Any], group: str) -> list[Any]:
+    """Replicated tensors, or None, that this rank's heads read. Backward sums over the ranks."""
+    learned = [i for i, t in enumerate(tensors) if t is not None and t.requires_grad]
+    if not learned or not torch.is_grad_enabled():
+        return tensors
+    # Apart, B and W each run their own sums. Inductor could order those differently on each rank.
+    shared = list(tensors)
+    for batch in [learned] if torch.compiler.is_compiling() else [[i] for i in learned]:
+        views = collectives.ReduceBackwardTogether.apply(group, *(tensors[i] for i in batch))
+        for i, view in zip(batch, views, strict=True):
+            shared[i] = view
+    return shared

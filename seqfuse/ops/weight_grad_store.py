@@ -9,6 +9,7 @@ from torch import Tensor
 
 from seqfuse.ops import checks
 from seqfuse.ops.autocast import without_autocast
+from seqfuse.ops.split_backward import version
 
 
 class _Work(NamedTuple):
@@ -16,6 +17,7 @@ class _Work(NamedTuple):
     dy: Tensor
     weight: Tensor
     func: Callable[..., Tensor | None]
+    versions: tuple[int, int]  # of x and dy
 
 
 class WeightGradStore:
@@ -51,7 +53,7 @@ class WeightGradStore:
         if x.shape[0] != dy.shape[0] or weight.shape != (dy.shape[1], x.shape[1]):
             shapes = ", ".join(f"{name} {tuple(value.shape)}" for name, value in given.items())
             raise ValueError(f"shapes must be [..., in], [..., out] and [out, in], got {shapes}")
-        cls.cache.append(_Work(x, dy, weight, func))
+        cls.cache.append(_Work(x, dy, weight, func, (version(x), version(dy))))
 
     @classmethod
     def flush(cls, chunk: int = 0) -> None:
@@ -66,8 +68,13 @@ class WeightGradStore:
         if not queue:
             raise RuntimeError(f"the queue of chunk {chunk} is empty: call flush({chunk}) first")
         batch = queue.popleft()
+        if any(work.versions != (version(work.x), version(work.dy)) for work in batch):
+            raise RuntimeError(
+                "a layer's input or its output's gradient was changed in place between backward "
+                "and pop, so the weight's gradient would be wrong"
+            )
         while batch:  # each layer's activations are freed as soon as it is done
-            x, dy, weight, func = batch.pop(0)
+            x, dy, weight, func, _ = batch.pop(0)
             with torch.no_grad(), without_autocast(x):
                 if weight.grad is not None:
                     func(x, dy, weight.grad)

@@ -26,11 +26,11 @@ class _Graph:
 
     def __init__(self, root: Node) -> None:
         self.consumers: dict[Node, list[Node]] = {root: []}
-        self.nodes = [root]  # in the same order on every rank, which a set's would not be
-        for node in self.nodes:
+        queue = [root]
+        for node in queue:
             for child in dict.fromkeys(child for child, _ in _edges(node)):
                 if child not in self.consumers:
-                    self.nodes.append(child)
+                    queue.append(child)
                 self.consumers.setdefault(child, []).append(node)
 
     def above(self, nodes: Iterable[Node]) -> set[Node]:
@@ -68,6 +68,7 @@ class _Record:
     """What B leaves for W."""
 
     graph: _Graph
+    run: set[Node]  # the nodes that lead to an input
     useful: set[Node]  # the parameters' nodes, and all that lead to one
     joins: list[_Join]
     ready: Cotangents  # on the parameters' side, from B already
@@ -115,8 +116,8 @@ def backward_b(loss: Tensor, x: Tensor | Sequence[Tensor], model: nn.Module) -> 
     for t, grad in zip(inputs, grads, strict=False):
         if grad is not None and not t.retains_grad:  # or autograd has just added it
             _add_grad(t, grad)
-    if any(graph.consumers.get(node) for node, _ in targets):  # or no node has run
-        _records[loss] = _Record(graph, useful, [join for join in joins if join.cotangents], ready)
+    if run := graph.above(node for node, _ in targets):
+        _records[loss] = _Record(graph, run, useful, [join for join in joins if join.cotangents], ready)
 
 
 def backward_w(loss: Tensor, model: nn.Module) -> None:
@@ -142,7 +143,7 @@ def backward_w(loss: Tensor, model: nn.Module) -> None:
         else:
             ready |= _gradients(join.cotangents, edges)
     _accumulate(ready, [(node, 0) for node in asked])
-    for node in graph.nodes:
+    for node in record.run | useful:  # not those below an input, which are an earlier stage's
         _release(node)
 
 
@@ -191,8 +192,7 @@ def _cut(graph: _Graph, useful: set[Node], targets: list[Edge]) -> tuple[list[_J
         run = graph.above(ends)
         beyond = {
             node: [edge for edge in _edges(node) if edge[0] in useful and edge[0] not in run]
-            for node in graph.nodes
-            if node in run
+            for node in _latest_first(run)
         }
         fresh = (child for edges in beyond.values() for child, _ in edges if child not in ends)
         shared = dict.fromkeys(child for child in fresh if len(graph.consumers[child]) > 1)
@@ -269,6 +269,11 @@ def _saved_names(kind: type) -> list[str]:
 
 def _freed(_: None) -> NoReturn:
     raise RuntimeError("Trying to backward through the graph a second time: backward_w freed it")
+
+
+def _latest_first(nodes: Iterable[Node]) -> list[Node]:
+    """Backward's own order, which puts collectives in one order on ranks whose graphs differ."""
+    return sorted(nodes, key=lambda node: node._sequence_nr(), reverse=True)
 
 
 def _is_view(tensor: Tensor) -> bool:

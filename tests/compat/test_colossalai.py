@@ -126,6 +126,8 @@ def arguments():
             kind.from_native_module(module, group, **options)
     with pytest.raises(ValueError, match=r"bias must have shape \(6,\)"):
         Linear1D_Col(4, 6, weight=dense.weight, bias_=odd.bias)
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        Linear1D_Col.from_native_module(dense, None, device="meta")
     assert_close(dense.state_dict(), before)
     with pytest.raises(ValueError, match=r"length 3 .* not divisible"):
         Linear1D_Row(4, 4, seq_parallel_mode="ring")(torch.ones(1, 3, 2))
@@ -157,6 +159,10 @@ def test_the_store_keeps_a_queue_per_chunk_and_adds():
     with pytest.raises(ValueError, match=r"weight \(1, 1\)"):
         WeightGradStore.put(x, torch.ones(2, 3), weight, weight_gradient)
     WeightGradStore.put(x, x, weight, weight_gradient)
+    WeightGradStore.flush(), x.zero_()
+    with pytest.raises(RuntimeError, match="changed in place"):
+        WeightGradStore.pop()
+    WeightGradStore.put(x + 1, x + 1, weight, weight_gradient)
     WeightGradStore.clear(), WeightGradStore.flush(), WeightGradStore.pop()
     assert weight.grad.item() == 222
 

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from seqfuse.compat.distrifuser import DistriAttentionTP, DistriConfig
 from seqfuse.nn import TensorParallelAttention
 from seqfuse.nn.sharded_parameters import sharding_of
+from tests.ops.test_zero_bubble import assert_splits
 from tests.support.compare import evaluate
 from tests.support.counting import counted
 from tests.support.ranks import on_ranks
@@ -144,6 +145,24 @@ def with_pytorch():
 
 def test_compile_autocast_copies_dropout_and_chunks():
     on_ranks(2, with_pytorch)
+
+
+def without_heads(compiler):
+    """Ranks 2 and 3 have no heads, so their graphs differ from the others'."""
+    config, context = DistriConfig(False), torch.randn(2, 7, 6)
+    dense = attention(2, qk_norm="layer_norm", residual_connection=True, **CROSS)
+    layers = torch.nn.ModuleList(DistriAttentionTP(copy.deepcopy(dense), config) for _ in range(2))
+    tensors = {"hidden_states": torch.randn(2, 5, 32), "encoder_hidden_states": context}
+    if compiler is None:
+        x = tensors["hidden_states"]
+        assert_splits(layers, x, call=lambda x: layers[1](layers[0](x, context), context), quiet=False)
+    else:
+        assert_same(dense, layers[0], tensors, torch.compile(layers[0], fullgraph=True, backend=compiler))
+
+
+@pytest.mark.parametrize("compiler", [None, pytest.param("inductor", marks=pytest.mark.slow)])
+def test_split_or_compiled_backward_with_ranks_that_have_no_heads(compiler):
+    on_ranks(4, without_heads, compiler)
 
 
 def refusals():

@@ -151,6 +151,11 @@ def test_an_input_inside_the_model_several_inputs_and_none():
     backward_w((model(x) * extra).sum(), model)
     assert_close([p.grad / 2 for p in model.parameters()], expected[2:])
     assert_close(extra.grad, expected[1])
+    model.zero_grad()
+    hidden = model[:2](x)  # an earlier stage, whose graph must outlive the later one's W
+    ours((model[2](hidden) * extra).sum(), hidden, model[2])()
+    hidden.backward(hidden.grad)
+    assert_close([p.grad for p in model.parameters()], expected[2:])
 
 
 @pytest.mark.parametrize("hooks", [False, True])

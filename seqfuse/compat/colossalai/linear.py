@@ -24,6 +24,8 @@ Output = Tensor | tuple[Tensor, Tensor]
 
 
 class _Linear(LinearBase):
+    skip_bias_add = False
+
     def _set_options(self, bias: bool, skip_bias_add: bool, use_zbv: bool) -> None:
         nn.Module.__init__(self)
         checks.flag("skip_bias_add", skip_bias_add)
