@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from seqfuse.layout.rope import Device
+from seqfuse.layout.rope import Device, Rope
 from seqfuse.nn.lazy_record import Op, Value, compute, draw_seed, found, replaced
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -56,7 +56,8 @@ class LazyInitContext:
         """Give the lazy tensors of `module` their data, in place: each stays the same object."""
         if not isinstance(module, nn.Module):
             raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")
-        materialize_tensors(found(LazyTensor, [vars(child) for child in module.modules()]))
+        held = [vars(child) for child in module.modules()]
+        materialize_tensors(found(LazyTensor, [held, *map(vars, found(Rope, held))]))
         return module
 
 

@@ -91,7 +91,11 @@ class LinearBase(nn.Module):
             self.reset_parameters(source.weight_initializer, source.bias_initializer)
 
     @torch.no_grad()
-    def reset_parameters(self, weight_initializer: Initializer | None = None, bias_initializer: Initializer | None = None) -> None:
+    def reset_parameters(
+        self,
+        weight_initializer: Initializer | None = None,
+        bias_initializer: Initializer | None = None,
+    ) -> None:
         """By default uniform in ±1/√in_features. Equal random states of the ranks stay equal.
 
         A collective where the ranks share one bias, which is equal whatever their seeds.

@@ -117,7 +117,9 @@ def backward_b(loss: Tensor, x: Tensor | Sequence[Tensor], model: nn.Module) -> 
         if grad is not None and not t.retains_grad:  # or autograd has just added it
             _add_grad(t, grad)
     if run := graph.above(node for node, _ in targets):
-        _records[loss] = _Record(graph, run, useful, [join for join in joins if join.cotangents], ready)
+        _records[loss] = _Record(
+            graph, run, useful, [join for join in joins if join.cotangents], ready
+        )
 
 
 def backward_w(loss: Tensor, model: nn.Module) -> None:

@@ -155,9 +155,13 @@ def without_heads(compiler):
     tensors = {"hidden_states": torch.randn(2, 5, 32), "encoder_hidden_states": context}
     if compiler is None:
         x = tensors["hidden_states"]
-        assert_splits(layers, x, call=lambda x: layers[1](layers[0](x, context), context), quiet=False)
+        assert_splits(
+            layers, x, call=lambda x: layers[1](layers[0](x, context), context), quiet=False
+        )
     else:
-        assert_same(dense, layers[0], tensors, torch.compile(layers[0], fullgraph=True, backend=compiler))
+        assert_same(
+            dense, layers[0], tensors, torch.compile(layers[0], fullgraph=True, backend=compiler)
+        )
 
 
 @pytest.mark.parametrize("compiler", [None, pytest.param("inductor", marks=pytest.mark.slow)])

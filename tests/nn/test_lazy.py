@@ -7,6 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from bench.measure import peak_bytes
+from seqfuse import Rope
 from seqfuse.nn import LazyInitContext
 from seqfuse.nn.lazy import LazyTensor
 
@@ -33,7 +34,8 @@ class Determined(nn.Module):
         self.register_buffer("chosen", torch.arange(5)[torch.arange(5) > 2])
         self.rates = [rate.item() for rate in torch.linspace(0, 1, 3)] + torch.ones(1).tolist()
         self.loose = [torch.ones(2).cumsum(0)]
-        self.norm = nn.BatchNorm1d(3)
+        self.norm, self.rope = nn.BatchNorm1d(3), Rope.axial((2, 3), (2, 4))
+        self.legacy = nn.Parameter(torch.Tensor(2, 2).fill_(4))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -50,6 +52,7 @@ def test_ops_are_replayed_in_place(dtype):
     assert model.tied.weight is model.linear.weight and not model.before.requires_grad
     assert_close(model.state_dict(), eager.state_dict(), rtol=0, atol=0)
     assert_close((model.loose, model.rates, model.row), (eager.loose, eager.rates, eager.row))
+    assert type(model.rope.cos) is torch.Tensor and torch.equal(model.rope.cos, eager.rope.cos)
     model.table.zero_(), eager.table.zero_()
     assert torch.equal(model.row, eager.row)
     model.linear(real.to(dtype)).sum().backward()
