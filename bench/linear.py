@@ -132,8 +132,7 @@ def race(end: link.Link, tokens: int, width: int, repeats: int) -> Json:
         ("the unsharded layers", step(dense)[:2]),
         *((n, steps[n]()) for n in TARGETS),
     ]:
-        # With the rank's own tokens, PyTorch may hold a partial sum of the last bias's gradient.
-        pairs = zip(results[:5], expected, strict=False)
+        pairs = zip(results, expected, strict=False)
         error = max(((a - b).float().norm() / b.float().norm()).item() for a, b in pairs)
         if not end.largest(error) <= TOLERANCE[dtype]:
             return {"wrong": f"our result is not that of {name}"}

@@ -44,6 +44,7 @@ class LazyInitContext:
         if self.default_device is not None:
             self._modes.enter_context(self.default_device)
         self._modes.enter_context(_Recording())  # type: ignore[no-untyped-call]
+        self._modes.enter_context(_recording_trunc_normal())
         LazyInitContext._open = True
         return self
 
@@ -159,6 +160,28 @@ class _Recording(TorchDispatchMode):
             if creates and kwargs["device"] != torch.device("meta"):
                 return _record(function, args, kwargs)
         return function(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _recording_trunc_normal() -> Iterator[None]:
+    """Record `nn.init.trunc_normal_` as one op. It draws until its values fit, so it reads them."""
+    init: Any = nn.init
+    original = init._no_grad_trunc_normal_
+
+    def record(tensor: Tensor, *args: Any, generator: torch.Generator | None = None) -> Tensor:
+        if not isinstance(tensor, LazyTensor):
+            return original(tensor, *args, generator=generator)
+        with really():
+            op = Op(original, [tensor.value, *args], {}, tensor.device, draw_seed(generator))
+        op.outputs.append(tensor.value)
+        tensor.value.writes.append(op)
+        return tensor
+
+    init._no_grad_trunc_normal_ = record
+    try:
+        yield
+    finally:
+        init._no_grad_trunc_normal_ = original
 
 
 def _record(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -24,6 +24,7 @@ class ParallelLinear(LinearBase):
     """
 
     SHARDED: ClassVar[int]  # the axis of the weight
+    ALL_FEATURES: ClassVar[str]  # the option that gives the sharded end all of them
     ring = False
 
     def _configure(
@@ -31,10 +32,13 @@ class ParallelLinear(LinearBase):
         features: tuple[int, int],
         bias: bool,
         source: Source,
-        group: Group = None,
-        sequence_dim: int | None = None,
-        chunks: int | None = None,
+        group: Group,
+        sequence_dim: int | None,
+        chunks: int | None,
+        all_features: bool,
     ) -> None:
+        checks.flag(self.ALL_FEATURES, all_features)
+        setattr(self, self.ALL_FEATURES, all_features)
         names = "in_features", "out_features"
         for name, value in zip(names, features, strict=True):
             checks.positive_int(name, value)
@@ -71,7 +75,11 @@ class ParallelLinear(LinearBase):
         layer = cls.__new__(cls)
         nn.Module.__init__(layer)
         features = linear.in_features, linear.out_features
-        layer._configure(features, linear.bias is not None, source, **options)
+        known = [options.pop(name, None) for name in ("group", "sequence_dim", "chunks")]
+        known.append(options.pop(cls.ALL_FEATURES, False))
+        if options:
+            raise TypeError(f"{cls.__name__} takes no option {', '.join(options)}")
+        layer._configure(features, linear.bias is not None, source, *known)
         return layer.train(linear.training)
 
     def _sequence_axis(self, x: Tensor, shard_sizes: Sequence[int] | None) -> int | None:
@@ -102,8 +110,7 @@ class ParallelLinear(LinearBase):
         return checks.frozen(sizes) or ()
 
     def extra_repr(self) -> str:
-        names = ("sequence_dim", "chunks", "gather_output", "split_input")
-        values = {name: getattr(self, name, None) for name in names}
+        values = {name: getattr(self, name) for name in ("sequence_dim", "chunks", self.ALL_FEATURES)}
         options = [f"{name}={v}" for name, v in values.items() if v is not None and v is not False]
         return ", ".join([super().extra_repr(), f"ranks={len(self.feature_sizes)}", *options])
 
@@ -122,7 +129,8 @@ class ColumnParallelLinear(ParallelLinear):
     Every gradient is complete on its rank.
     """
 
-    SHARDED = 0
+    SHARDED, ALL_FEATURES = 0, "gather_output"
+    gather_output: bool
 
     def __init__(
         self,
@@ -140,20 +148,6 @@ class ColumnParallelLinear(ParallelLinear):
         super().__init__()
         features, source = (in_features, out_features), Source(device, dtype)
         self._configure(features, bias, source, group, sequence_dim, chunks, gather_output)
-
-    def _configure(
-        self,
-        features: tuple[int, int],
-        bias: bool,
-        source: Source,
-        group: Group = None,
-        sequence_dim: int | None = None,
-        chunks: int | None = None,
-        gather_output: bool = False,
-    ) -> None:
-        checks.flag("gather_output", gather_output)
-        self.gather_output = gather_output
-        super()._configure(features, bias, source, group, sequence_dim, chunks)
 
     def forward(self, x: Tensor, *, shard_sizes: Sequence[int] | None = None) -> Tensor:
         """`[..., in_features]` to `[..., out_features / P]`, over the whole sequence.
@@ -210,7 +204,8 @@ class RowParallelLinear(ParallelLinear):
     rank, the bias's too.
     """
 
-    SHARDED = 1
+    SHARDED, ALL_FEATURES = 1, "split_input"
+    split_input: bool
 
     def __init__(
         self,
@@ -228,20 +223,6 @@ class RowParallelLinear(ParallelLinear):
         super().__init__()
         features, source = (in_features, out_features), Source(device, dtype)
         self._configure(features, bias, source, group, sequence_dim, chunks, split_input)
-
-    def _configure(
-        self,
-        features: tuple[int, int],
-        bias: bool,
-        source: Source,
-        group: Group = None,
-        sequence_dim: int | None = None,
-        chunks: int | None = None,
-        split_input: bool = False,
-    ) -> None:
-        checks.flag("split_input", split_input)
-        self.split_input = split_input
-        super()._configure(features, bias, source, group, sequence_dim, chunks)
 
     def forward(self, x: Tensor, *, shard_sizes: Sequence[int] | None = None) -> Tensor:
         """`[..., in_features / P]`, over the whole sequence, to `[..., out_features]`.

@@ -65,6 +65,7 @@ def test_nothing_is_allocated_until_a_layer_is_asked_for():
     def build():
         with LazyInitContext("cpu"):
             model.extend(nn.Linear(512, 512) for _ in range(8)).half()
+            nn.init.trunc_normal_(model[7].weight, std=0.02)
 
     assert peak_bytes(build, cpu) < 2**16
     assert peak_bytes(lambda: materialize(model[0]), cpu) < 1.6 * 2**20
