@@ -110,7 +110,9 @@ class ParallelLinear(LinearBase):
         return checks.frozen(sizes) or ()
 
     def extra_repr(self) -> str:
-        values = {name: getattr(self, name) for name in ("sequence_dim", "chunks", self.ALL_FEATURES)}
+        values = {
+            name: getattr(self, name) for name in ("sequence_dim", "chunks", self.ALL_FEATURES)
+        }
         options = [f"{name}={v}" for name, v in values.items() if v is not None and v is not False]
         return ", ".join([super().extra_repr(), f"ranks={len(self.feature_sizes)}", *options])
 

@@ -3,14 +3,29 @@
 import json
 
 import pytest
+import torch
+import torch.distributed as dist
 
 from bench import linear
 from bench.__main__ import main
+from bench.link import Link
 from tests.support.link import needs_namespace
+from tests.support.ranks import on_ranks
 
 SMALL = ["--size", "256", "256", "--split-width", "32", "--repeats", "1", "--emulate"]
 
 
+def race():
+    end = Link(dist.get_rank(), 2, torch.device("cpu"), None)
+    return list(linear.pair_rows(linear.race(end, 8, 4, 1)))
+
+
+def test_the_contenders_agree_and_a_real_link_has_no_targets():
+    rows = on_ranks(2, race)[0]
+    assert len(rows) == 6 and all(found["value"] > 0 and found["met"] is None for found in rows)
+
+
+@pytest.mark.slow
 @needs_namespace
 def test_the_pair_and_the_halves(tmp_path, capsys):
     assert main(["linear", *SMALL, "--out", str(tmp_path / "linear.json")]) in (0, 1)

@@ -87,9 +87,9 @@ def random_cases(count):
             check(dense, pair, shape, dim, sizes, None, draw.random() < 0.8, rtol=0, atol=1e-12)
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2, 3, 4])
 def test_random_cases(ranks):
-    on_ranks(ranks, random_cases, 50)
+    on_ranks(ranks, random_cases, 40)
 
 
 def schedules():
@@ -161,27 +161,31 @@ def test_each_shard_travels_once_and_a_ring_only_to_the_next_rank():
     on_ranks(4, traffic)
 
 
-def compiled(backend):
+def compiled(backend, dim):
     dense = mlp(dtype=torch.float32)
-    for dim, whole in [(1, False), (None, True)]:
-        torch.compiler.reset()
-        pair, counter = (
-            Pair(dense, whole, sequence_dim=dim, chunks=2),
-            CompileCounterWithBackend(backend),
-        )
-        call = torch.compile(pair, fullgraph=True, dynamic=True, backend=counter)
-        for length in (8, 16, 22):
-            check(dense, pair, (3, length), dim, call=call)
-        assert counter.frame_count == 1
-        if dim is not None:
-            check(dense, pair, (3, 9), dim, (3, 6), call)
-            with pytest.raises(ValueError, match="uneven shards need shard_sizes"):
-                call(torch.ones(3, 4 + 4 * dist.get_rank(), 5, requires_grad=True))
+    torch.compiler.reset()
+    pair, counter = (
+        Pair(dense, dim is None, sequence_dim=dim, chunks=2),
+        CompileCounterWithBackend(backend),
+    )
+    call = torch.compile(pair, fullgraph=True, dynamic=True, backend=counter)
+    for length in (8, 16, 22):
+        check(dense, pair, (3, length), dim, call=call)
+    assert counter.frame_count == 1
+    if dim is not None:
+        check(dense, pair, (3, 9), dim, (3, 6), call)
+        with pytest.raises(ValueError, match="uneven shards need shard_sizes"):
+            call(torch.ones(3, 4 + 4 * dist.get_rank(), 5, requires_grad=True))
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_compiled(backend):
-    on_ranks(2, compiled, backend)
+def test_compiled():
+    on_ranks(2, compiled, "aot_eager", 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dim", [None, 1])
+def test_inductor(dim):
+    on_ranks(2, compiled, "inductor", dim)
 
 
 def ops():

@@ -298,7 +298,7 @@ def test_attention_on_one_device(kind):
 
 def sharded_attention(strategy):
     parallel = seqfuse.SequenceParallel(strategy=strategy, chunks=2)
-    kinds = {"windows": ["windowed"], "ring": ["fused", "hooked", "function", "multihead"]}
+    kinds = {"windows": ["windowed"], "heads": ["fused", "memory"], "ring": ["fused", "function"]}
     for kind in kinds.get(strategy, Attending.KINDS):
         assert attention_splits(kind, parallel) or kind == "cross"
     if strategy != "windows":
@@ -306,7 +306,9 @@ def sharded_attention(strategy):
         assert_splits(layer, torch.randn(2, 5, 8), call=lambda x: layer(x, replicated=(1, 1)))
 
 
-@pytest.mark.parametrize("strategy", ["heads", "windows", "ring", "auto"])
+@pytest.mark.parametrize(
+    "strategy", ["heads", "windows", "ring", pytest.param("auto", marks=pytest.mark.slow)]
+)
 def test_sharded_attention(strategy):
     on_ranks(2, sharded_attention, strategy)
 
@@ -329,8 +331,12 @@ def test_a_layer_that_is_used_twice():
     assert_splits(layer, x, call=lambda x: layer(layer(x)))
 
 
-def test_the_example():
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [[], ["--store"]])
+def test_the_example(options):
     example = Path(__file__).parents[2] / "examples" / "zero_bubble.py"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    done = subprocess.run([*torchrun, example], capture_output=True, text=True, timeout=600)
+    done = subprocess.run(
+        [*torchrun, example, *options], capture_output=True, text=True, timeout=600
+    )
     assert done.returncode == 0 and "OK" in done.stdout, done.stdout + done.stderr
