@@ -4,7 +4,7 @@ OLDEST := .venv-oldest/bin
 # One rank per GPU, or two on the CPU.
 RANKS = $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count() or 2)")
 
-.PHONY: demo test test-slow test-oldest lint audit gpu-report
+.PHONY: demo test test-slow test-install test-oldest lint audit gpu-report
 
 demo: .venv/runtime
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node $(RANKS) examples/video_block.py
@@ -14,6 +14,10 @@ test: .venv/dev
 
 test-slow: .venv/dev
 	$(BIN)/pytest -q -m slow
+
+# A wheel and a git+file:// install, each in an environment of its own.
+test-install: .venv/dev
+	$(BIN)/pytest -q -m slow tests/test_install.py
 
 test-oldest: .venv-oldest/ready
 	$(OLDEST)/pytest -q -n 2 --dist loadfile $(shell cat .ci/oldest-tests)
