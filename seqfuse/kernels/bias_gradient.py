@@ -110,7 +110,7 @@ def bias_gradient(
             load_head(K, columns, head // SHARING, shape),
             load_head(V, columns, head // SHARING, shape),
         )
-        at = stats_of(stats, sample, head, heads, length, bias, drop) + query
+        at = stats_of(stats, sample, head, heads, length, True, drop) + query
         top = tl.load(at + length * TOP, mask=rows.valid, other=0.0)
         delta = tl.load(at + length * DELTA, mask=rows.valid, other=0.0)
         rescale = tl.load(at + length * RESCALE, mask=rows.valid, other=0.0)
@@ -118,7 +118,7 @@ def bias_gradient(
         scores = all_dots(load_head(Q, rows, head, shape), k, PRECISION) * scale
         scores = biased(scores, bias, sample, head, query[:, None], key[None, :])
         allowed = visible(query, key, keys.length, CAUSAL) & rows.valid[:, None]
-        p = exp_of(tl.where(allowed, scores - top[:, None], float("-inf")), bias) * rescale[:, None]
+        p = exp_of(tl.where(allowed, scores - top[:, None], float("-inf")), True) * rescale[:, None]
         dp = all_dots(load_head(dO, rows, head, shape), v, PRECISION)
         if drop is not None:
             dp = tl.where(

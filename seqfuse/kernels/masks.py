@@ -54,25 +54,26 @@ def biased(
 
 # Scores are kept in base 2, so that the scale folds into the exponent's multiply-add. With a bias
 # they stay natural: masks hold the most negative float, which a factor of log2(e) would overflow.
+# They also do in float32, where that factor's rounding would show in large scores.
 
 
 @device
-def in_score_units(x: tl.tensor, bias: Bias) -> tl.tensor:
-    if bias is None:
+def in_score_units(x: tl.tensor, NATURAL: tl.constexpr) -> tl.tensor:
+    if not NATURAL:
         x = x * LOG2_E
     return x
 
 
 @device
-def exp_of(x: tl.tensor, bias: Bias) -> tl.tensor:
-    if bias is not None:
+def exp_of(x: tl.tensor, NATURAL: tl.constexpr) -> tl.tensor:
+    if NATURAL:
         x = x * LOG2_E
     return tl.exp2(x)
 
 
 @device
-def log_sum_exp(top: tl.tensor, total: tl.tensor, bias: Bias) -> tl.tensor:
-    if bias is None:
+def log_sum_exp(top: tl.tensor, total: tl.tensor, NATURAL: tl.constexpr) -> tl.tensor:
+    if not NATURAL:
         top = top * LN_2
     return top + tl.log2(total) * LN_2
 

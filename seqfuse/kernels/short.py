@@ -79,7 +79,8 @@ def packed_softmax(
     if masks.key_lengths is not None:
         seen = tl.minimum(seen, tl.load(masks.key_lengths + tokens.sample, tokens.valid, 0))
     allowed = key.to(tl.uint32) < seen.to(tl.uint32)[:, None]  # a negative place is large
-    scores = all_dots(q, k, PRECISION) * in_score_units(scale, masks.bias)
+    NATURAL: tl.constexpr = masks.bias is not None or q[0].dtype == tl.float32
+    scores = all_dots(q, k, PRECISION) * in_score_units(scale, NATURAL)
     if masks.bias is not None:
         if masks.bias.PER_QUERY:
             at, _ = bias_address(masks.bias, tokens.sample[:, None], head, tile.index[:, None], key)
@@ -89,9 +90,9 @@ def packed_softmax(
             scores += as_columns(load_bias(masks.bias, at, tokens.valid))
     scores = tl.where(allowed, scores, float("-inf"))
     top = tl.max(scores, 1)
-    weights = exp_of(scores - finite(top)[:, None], masks.bias)
+    weights = exp_of(scores - finite(top)[:, None], NATURAL)
     total = tl.maximum(tl.sum(weights, 1), 1.0, propagate_nan=tl.PropagateNan.ALL)  # 0 without keys
-    return weights, 1.0 / total, log_sum_exp(top, total, masks.bias)
+    return weights, 1.0 / total, log_sum_exp(top, total, NATURAL)
 
 
 @device

@@ -39,7 +39,7 @@ from seqfuse.kernels.tokens import Span, address, find_group, members
 from seqfuse.layout.spec import Spec
 
 COUNTS = ("groups", "longest_q", "longest_k", "heads")
-# What `streaming_dq` leaves for the kernels after it, per query. Without masks, only two.
+# What `streaming_dq` leaves for the kernels after it, per query. Often only the first two.
 TOP, DELTA, RESCALE, FACTOR, OFFSET, ALL_STATS = map(tl.constexpr, range(6))
 
 
@@ -50,11 +50,11 @@ def stats_of(
     head: tl.tensor,
     heads: tl.tensor,
     length: tl.tensor,
-    bias: Bias,
+    RESCALED: tl.constexpr,
     drop: DropoutArguments,
 ) -> tl.tensor:
     """Where a head begins in `stats[B, heads, kinds, length]`."""
-    KINDS: tl.constexpr = RESCALE if bias is None and drop is None else ALL_STATS
+    KINDS: tl.constexpr = ALL_STATS if RESCALED or drop is not None else RESCALE
     return stats + (sample * heads + head).to(tl.int64) * KINDS * length
 
 
@@ -156,7 +156,8 @@ def streaming_forward(
     acc: Head = zero_head(shape, ROWS)
     top = tl.full((ROWS,), float("-inf"), tl.float32)
     total = tl.full((ROWS,), 0.0, tl.float32)
-    factor, key_head = in_score_units(scale, bias), head // SHARING
+    NATURAL: tl.constexpr = bias is not None or q[0].dtype == tl.float32
+    factor, key_head = in_score_units(scale, NATURAL), head // SHARING
     unmasked, end = key_limits(start, keys.length, CAUSAL, ROWS, STEP)
     # Unmasked blocks scale after the maximum, in one multiply-add: right for a positive scale.
     limits = (0, tl.where(factor > 0, unmasked, 0), end)
@@ -168,19 +169,19 @@ def streaming_forward(
             key = first + tl.arange(0, STEP)
             k, v = load_keys(K, V, k_tables, keys, key, key_head, shape, MASKED)
             scores = all_dots(q, k, PRECISION)
-            if MASKED or bias is not None:
+            if MASKED or NATURAL:
                 scores = biased(scores * factor, bias, sample, head, query[:, None], key[None, :])
                 if MASKED:
                     allowed = visible(query, key, keys.length, CAUSAL)
                     scores = tl.where(allowed, scores, float("-inf"))
                 new_top = tl.maximum(top, tl.max(scores, 1))
                 reference = finite(new_top)
-                weights = exp_of(scores - reference[:, None], bias)
+                weights = exp_of(scores - reference[:, None], NATURAL)
             else:
                 new_top = tl.maximum(top, tl.max(scores, 1) * factor)
                 reference = new_top
                 weights = tl.exp2(scores * factor - reference[:, None])
-            decay = exp_of(top - reference, bias)
+            decay = exp_of(top - reference, NATURAL)
             top, total = new_top, total * decay + tl.sum(weights, 1)
             if drop is not None:
                 keep = kept_by_row(drop, sample, head, queries.start + query, key[None, :])
@@ -193,7 +194,7 @@ def streaming_forward(
     )
     total = tl.where(total == 0, 1.0, total)  # no keys: zeros, and a log-sum-exp of -inf
     store_head(out, tokens, head, shape, scaled(acc, undropped(1.0 / total, drop)[:, None]))
-    tl.store(address(lse, tokens, head), log_sum_exp(top, total, bias), mask=tokens.valid)
+    tl.store(address(lse, tokens, head), log_sum_exp(top, total, NATURAL), mask=tokens.valid)
 
 
 def longest_keys(spec: Spec) -> int:

@@ -59,10 +59,11 @@ from seqfuse.kernels.streaming import (
     visible,
 )
 from seqfuse.kernels.tokens import Tokens, address, find_group, members
-from seqfuse.layout.spec import Spec
+from seqfuse.layout.spec import LARGE_LSE, Spec
 
 # A split of the query range must do enough work to pay for its float32 copy of dK and dV.
 QUERIES_PER_SPLIT = 1024
+LARGE = tl.constexpr(LARGE_LSE)
 
 
 @kernel(*COUNTS, "length")
@@ -77,6 +78,8 @@ def streaming_dq(
     dQ: Strided,
     stats: tl.tensor,
     length: tl.tensor,
+    RESCALED: tl.constexpr,
+    SWEEPS: tl.constexpr,
     bias: Bias,
     drop: DropoutArguments,
     q_tables: GroupTables,
@@ -95,9 +98,10 @@ def streaming_dq(
 ) -> None:
     """Also fills `stats`, in the order of the row table, so that later kernels read it densely.
 
-    Beside a bias of -1e9, the log-sum-exp has lost the logarithm of the sum to rounding. So with a
-    bias the weights are summed again, and rescaled. So is delta, free of the output's rounding,
-    which would add up in the gradient of a broadcast bias.
+    Beside a bias of -1e9 or scores of 1e4, the log-sum-exp has lost digits to rounding. With
+    `RESCALED` the weights are summed again, and rescaled. So is delta, free of the output's
+    rounding, which would add up in the gradient of a broadcast bias. Large keys magnify that
+    rounding in dQ too, so with two `SWEEPS` a tile with large scores first corrects delta alone.
     """
     group, head, queries, start, tokens = own_queries(
         tl.program_id(0), q_tables, groups, heads, longest_q, ROWS
@@ -109,45 +113,53 @@ def streaming_dq(
     q, do = load_head(Q, tokens, head, shape), load_head(dO, tokens, head, shape)
 
     top = tl.load(address(lse, tokens, head), mask=tokens.valid, other=0.0)
-    top = finite(in_score_units(top, bias))
-    exact = tl.full((ROWS,), 0.0, tl.float32)
-    pull = exact
+    top = finite(in_score_units(top, RESCALED))
+    zero = tl.full((ROWS,), 0.0, tl.float32)
+    pull = zero
     if dlse is not None:
         pull = tl.load(address(dlse, tokens, head), mask=tokens.valid, other=0.0)
     delta = row_dots(widen(do), widen(load_head(out, tokens, head, shape))) - pull
     entry = queries.start + query
-    at = stats_of(stats, sample, head, heads, length, bias, drop) + entry
+    at = stats_of(stats, sample, head, heads, length, RESCALED, drop) + entry
     tl.store(at + length * TOP, top, mask=tokens.valid)
     if drop is not None:
         for word in tl.static_range(2):
             bits = row_word(drop, word, sample, head, entry).to(tl.float32, bitcast=True)
             tl.store(at + length * (FACTOR + word), bits, mask=tokens.valid)
 
-    total = tl.full((ROWS,), 0.0, tl.float32)
     dq: Head = zero_head(shape, ROWS)
-    factor, key_head = in_score_units(scale, bias), head // SHARING
+    factor, key_head = in_score_units(scale, RESCALED), head // SHARING
     unmasked, end = key_limits(start, keys.length, CAUSAL, ROWS, STEP)
-    limits = (0, unmasked, end)
-    for MASKED in tl.static_range(2):
-        for first in tl.range(limits[MASKED], limits[MASKED + 1], STEP):
-            key = first + tl.arange(0, STEP)
-            k, v = load_keys(K, V, k_tables, keys, key, key_head, shape, MASKED)
-            scores = all_dots(q, k, PRECISION) * factor
-            scores = biased(scores, bias, sample, head, query[:, None], key[None, :]) - top[:, None]
-            if MASKED:
-                scores = tl.where(visible(query, key, keys.length, CAUSAL), scores, float("-inf"))
-            p, dp = exp_of(scores, bias), all_dots(do, v, PRECISION)
-            if drop is not None:
-                dp = tl.where(
-                    kept_by_row(drop, sample, head, entry, key[None, :]), dp * drop.scale, 0.0
-                )
-            if bias is not None:
-                total, exact = total + tl.sum(p, 1), exact + tl.sum(p * dp, 1)
-            dq = accumulate(dq, p * (dp - delta[:, None]), k, PRECISION)
-    if bias is not None:
-        rescale = tl.where(total == 0, 0.0, 1.0 / total)
+    for SWEEP in tl.static_range(1, SWEEPS + 1):
+        total, excess, limits = zero, zero, (0, unmasked, end)
+        if SWEEP < SWEEPS:
+            needed = tl.max(tl.abs(top)) > LARGE
+            limits = (0, tl.where(needed, unmasked, 0), tl.where(needed, end, 0))
+        for MASKED in tl.static_range(2):
+            for first in tl.range(limits[MASKED], limits[MASKED + 1], STEP):
+                key = first + tl.arange(0, STEP)
+                k, v = load_keys(K, V, k_tables, keys, key, key_head, shape, MASKED)
+                scores = all_dots(q, k, PRECISION) * factor
+                scores = biased(scores, bias, sample, head, query[:, None], key[None, :])
+                scores -= top[:, None]
+                if MASKED:
+                    allowed = visible(query, key, keys.length, CAUSAL)
+                    scores = tl.where(allowed, scores, float("-inf"))
+                p, dp = exp_of(scores, RESCALED), all_dots(do, v, PRECISION)
+                if drop is not None:
+                    keep = kept_by_row(drop, sample, head, entry, key[None, :])
+                    dp = tl.where(keep, dp * drop.scale, 0.0)
+                ds = p * (dp - delta[:, None])
+                if RESCALED:
+                    total, excess = total + tl.sum(p, 1), excess + tl.sum(ds, 1)
+                if SWEEP == SWEEPS:
+                    dq = accumulate(dq, ds, k, PRECISION)
+        if RESCALED:  # with the right delta, a row of ds adds up to the log-sum-exp's gradient
+            rescale = tl.where(total == 0, 0.0, 1.0 / total)
+            delta += (excess - pull * total) * rescale
+    if RESCALED:
         tl.store(at + length * RESCALE, rescale, mask=tokens.valid)
-        dq, delta = scaled(dq, rescale[:, None]), exact * rescale - pull
+        dq = scaled(dq, rescale[:, None])
     tl.store(at + length * DELTA, delta, mask=tokens.valid)
     store_head(dQ, tokens, head, shape, scaled(dq, scale))
 
@@ -168,6 +180,7 @@ def streaming_dkdv(
     stats: tl.tensor,
     length: tl.tensor,
     splits: tl.tensor,
+    RESCALED: tl.constexpr,
     bias: Bias,
     drop: DropoutArguments,
     q_tables: GroupTables,
@@ -203,10 +216,10 @@ def streaming_dkdv(
 
     dk: Head = zero_head(shape, ROWS)
     dv: Head = zero_head(shape, ROWS)
-    factor = in_score_units(scale, bias)
+    factor = in_score_units(scale, RESCALED)
     for sharer in tl.range(0, SHARING):  # the query heads that share this key head
         head = key_head * SHARING + sharer
-        at = stats_of(stats, sample, head, heads, length, bias, drop) + queries.start
+        at = stats_of(stats, sample, head, heads, length, RESCALED, drop) + queries.start
         for first in tl.range(begin, end, STEP):
             query = first + tl.arange(0, STEP)
             rows: Tokens = members(q_tables, queries, query, query < end)
@@ -219,8 +232,8 @@ def streaming_dkdv(
                 scores = tl.where(key[:, None] <= query[None, :], scores, float("-inf"))
             if bias is not None:  # it may be large for unused queries too
                 scores = tl.where(rows.valid[None, :], scores, float("-inf"))
-            p = exp_of(scores, bias)
-            if bias is not None:
+            p = exp_of(scores, RESCALED)
+            if RESCALED:
                 p *= load_stat(at + query, length * RESCALE, rows)
             weights = p
             if drop is not None:
@@ -251,13 +264,17 @@ def backward(
 ) -> None:
     (q, k, v), (dq, dk, dv) = inputs, grads
     samples, length, heads, _ = q.shape
-    kinds = RESCALE if spec.bias is None and spec.dropout is None else ALL_STATS
+    # Half precision rounds the weights by more than scores of 1e4 cost them.
+    exacting = q.dtype == torch.float32 and not spec.partial
+    rescaled = exacting or spec.bias is not None
+    kinds = ALL_STATS if rescaled or spec.dropout is not None else RESCALE
     stats = lse.new_empty((samples, heads, kinds.value, length))
     shared = shared_arguments(q, k, spec)
 
     tile = choose_tile("streaming_dq", q, spec.groups.longest, spec)
     tensors = map(optional, (q, k, v, out, lse, dout, dlse, dq))
-    launch(streaming_dq, tile, query_programs(q, spec, tile.rows), *tensors, stats, length, *shared)
+    own = stats, length, rescaled, 1 + exacting
+    launch(streaming_dq, tile, query_programs(q, spec, tile.rows), *tensors, *own, *shared)
 
     if dbias is not None:
         bias_gradient.backward(inputs, dout, stats, spec, dbias)
@@ -274,7 +291,8 @@ def backward(
         dk.zero_()
         dv.zero_()
     tensors = map(strided, (q, k, v, dout, *targets))
-    launch(streaming_dkdv, tile, programs * splits, *tensors, stats, length, splits, *shared)
+    own = stats, length, splits, rescaled
+    launch(streaming_dkdv, tile, programs * splits, *tensors, *own, *shared)
     if splits > 1:
         for grad, partial in zip((dk, dv), targets, strict=True):
             grad.copy_(partial.unflatten(2, (-1, splits)).sum(3))

@@ -13,6 +13,9 @@ from seqfuse.layout.cache import cached, capturing, lasting
 from seqfuse.layout.groups import Groups
 from seqfuse.layout.shards import Grid
 
+# A weight that backward rebuilds from a log-sum-exp of x is off by about x roundings.
+LARGE_LSE = 64.0
+
 
 @dataclass(frozen=True, eq=False)
 class Rotary:

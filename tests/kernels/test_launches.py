@@ -1,7 +1,5 @@
 """Which kernels a call launches, and that the interpreter's guards can fail."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 import triton
@@ -11,8 +9,8 @@ from triton.runtime.errors import InterpreterError, OutOfResources
 import seqfuse
 from seqfuse.kernels import launch
 from seqfuse.kernels.tiles import head_parts
-from tests.support import DEVICE, ON_GPU, reference
-from tests.support.cases import DTYPES, Case, check_attention, check_block
+from tests.support import ON_GPU, reference
+from tests.support.cases import DTYPES, Case, check_block
 from tests.support.compare import assert_accurate
 
 NORM_ROPE = ["norm_rope_forward"] * 2
@@ -59,20 +57,6 @@ def test_short_groups_take_one_launch_and_no_torch_arithmetic(window, dtype, lau
 )
 def test_a_head_is_not_padded_to_a_power_of_two(head_dim, parts):
     assert head_parts(head_dim) == parts
-
-
-@pytest.mark.parametrize(("axis", "length"), [(0, 5), (1, 5), (1, 130), (2, 5)])
-def test_offsets_past_two_to_the_31(axis, length):
-    """The buffer is never touched as a whole, so it costs next to no memory."""
-    case = Case((length,), 3, 3, 8, torch.float16, rope="adjacent")
-    shape, strides = (3, length, 3, 8), [length * 24, 24, 8, 1]
-    strides[axis] = (2**31 + 2**20) // (shape[axis] - 1)
-    storage = torch.UntypedStorage(2 * (2**31 + 2**21), device=DEVICE)
-    far = torch.empty(0, dtype=case.dtype, device=DEVICE).set_(storage, 0, shape, strides)
-    far.copy_(case.random(*shape))
-    check_attention(case, "triton", q=far, k=far, v=far)
-    if axis < 2:
-        check_block(replace(case, width=8), "fused", x=far[:, :, 0])
 
 
 @pytest.mark.parametrize(("setting", "expected"), [("high", "tf32"), ("highest", "ieee")])

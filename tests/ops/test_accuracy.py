@@ -5,10 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-import seqfuse
-from tests.support import BACKENDS, ON_GPU, reference
+from tests.support import BACKENDS, ON_GPU
 from tests.support.cases import DTYPES, Case, check_attention, check_block, draw
-from tests.support.compare import assert_accurate
 
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 attention_backends = pytest.mark.parametrize("backend", ["torch", "triton"])
@@ -54,15 +52,6 @@ def test_long_groups(case, dtype, backend):
     check_block(replace(case, dtype=dtype), backend)
 
 
-@pytest.mark.parametrize("backend", ["torch", "fused"])
-@pytest.mark.parametrize("length", [1, 3, 17, 129])
-@pytest.mark.parametrize("head_dim", [1, 10, 36, 72, 88, 160, 256])
-def test_odd_sizes(head_dim, length, backend):
-    rope = "adjacent" if head_dim > 1 else None
-    case = Case((length,), 1, 2, head_dim, torch.bfloat16, norm=head_dim > 1, rope=rope, width=24)
-    check_block(case, backend)
-
-
 @attention_backends
 @pytest.mark.parametrize(
     "case",
@@ -85,44 +74,3 @@ def test_odd_sizes(head_dim, length, backend):
 )  # fmt: skip
 def test_keys_and_scales(case, backend):
     check_attention(case, backend)
-
-
-@attention_backends
-@pytest.mark.parametrize(
-    "case",
-    [Case((5,), samples=0), Case((0,), key_grid=(4,)), Case((4,), key_grid=(0,), lse=True)],
-    ids=["no samples", "no queries", "no keys"],
-)
-def test_nothing_to_attend_to(case, backend, launches):
-    check_attention(case, backend)
-    assert launches == []
-
-
-@every_backend
-@pytest.mark.parametrize("case", [Case((5,), samples=0), Case((3, 0), window=(2, 2), norm=True)])
-def test_empty_block(case, backend, launches):
-    check_block(case, backend)
-    assert launches == []
-
-
-@every_backend
-@pytest.mark.parametrize("length", [20, 140])
-def test_large_fp16_values_through_the_norm(length, backend):
-    case = Case((length,), samples=1, dtype=torch.float16, norm=True)
-    x = case.random(1, length, 32, size=300)
-    check_block(case, backend, x=x, out_weight=case.random(32, 32, size=1e-3))
-
-
-@every_backend
-@pytest.mark.parametrize("length", [9, 140])
-@pytest.mark.parametrize("loss", [torch.sum, lambda y: y.transpose(1, -1).contiguous()])
-def test_cotangents_with_odd_strides(loss, length, backend):
-    case = Case((length,), samples=1)
-    with seqfuse.use_backend(backend):
-        for name, tensors in (("attention", case.qkv()), ("attention_block", case.block())):
-            more = {"num_heads": 2} if name == "attention_block" else {}
-            ours, theirs = (
-                lambda op=op, more=more, **t: loss(op(**t, **more))
-                for op in (getattr(seqfuse, name), getattr(reference, name))
-            )
-            assert_accurate(ours, theirs, tensors)

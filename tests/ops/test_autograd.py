@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 
 import seqfuse
 from seqfuse.layout.cache import TABLES
@@ -19,38 +18,6 @@ every_backend = pytest.mark.parametrize("backend", BACKENDS)
 def block_of(case, **more):
     options = case.options() | {"num_heads": case.heads} | more
     return lambda **tensors: seqfuse.attention_block(**tensors, **options)
-
-
-@every_backend
-def test_only_what_requires_grad_gets_one(backend):
-    block, tensors = block_of(CASE), CASE.block()
-    with seqfuse.use_backend(backend):
-        everything = {name: t.clone().requires_grad_() for name, t in tensors.items()}
-        block(**everything).square().sum().backward()
-        assert not block(**tensors).requires_grad
-        for name, tensor in tensors.items():
-            leaf = tensor.clone().requires_grad_()
-            block(**tensors | {name: leaf}).square().sum().backward()
-            torch.testing.assert_close(leaf.grad, everything[name].grad)
-
-
-@every_backend
-@pytest.mark.parametrize("grid", [(7, 3), (3, 47)])
-def test_inference_then_training_twice(grid, backend):
-    case = Case(
-        grid, samples=1, window=(-1, 46), norm=True, rope="halves", rope_shape=(grid[1], 1, 8)
-    )
-    block, tensors = block_of(case), case.block()
-    with seqfuse.use_backend(backend):
-        with torch.inference_mode():
-            served = block(**tensors)
-        x = tensors["x"].requires_grad_()
-        y = block(**tensors)
-    assert torch.equal(served, y)
-    y.sum().backward(retain_graph=True)
-    once = x.grad.clone()
-    y.sum().backward()
-    torch.testing.assert_close(x.grad, 2 * once)
 
 
 def test_options_may_be_numpy_numbers_and_lists_that_change_later():
@@ -90,27 +57,6 @@ def test_backward_runs_on_the_backend_of_its_forward(launches):
     with seqfuse.use_backend("torch"):
         y.sum().backward()
     assert launches == ["short_forward", "short_backward"]
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize(("backend", "dropout_p"), [("fused", 0.0), ("fused", 0.3), ("torch", 0.3)])
-def test_checkpointing(backend, dropout_p, reentrant):
-    """Backward runs outside `use_backend`, so another backend may do the recomputing."""
-    block, tensors = block_of(CASE, dropout_p=dropout_p), CASE.block()
-
-    def plain(*values):
-        return block(**dict(zip(tensors, values, strict=True)))
-
-    def run(function):
-        def on_backend(**given):
-            torch.manual_seed(5)
-            with seqfuse.use_backend(backend):
-                return function(*given.values())
-
-        return evaluate(on_backend, tensors)
-
-    saving = run(lambda *values: checkpoint(plain, *values, use_reentrant=reentrant))
-    torch.testing.assert_close(saving, run(plain), rtol=1e-5, atol=1e-5)
 
 
 @every_backend

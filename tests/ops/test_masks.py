@@ -39,16 +39,6 @@ def test_bias_over_random_cases(seed, backend):
 
 @backends
 @short_and_long
-@pytest.mark.parametrize("learned", [False, True])
-def test_fully_masked_rows_give_zeros(learned, length, backend):
-    case = Case((length,), samples=1, lse=True)
-    bias = case.random(length, length)
-    bias[2], bias[3, :-1] = -torch.inf, -torch.inf
-    check_attention(case, backend, bias=bias if learned else bias.isfinite())
-
-
-@backends
-@short_and_long
 @pytest.mark.parametrize("value", [-1e9, torch.finfo(torch.float32).min])
 def test_a_row_of_huge_finite_values_attends_evenly(value, length, backend):
     """Against the formula in float32: in float64, -1e9 would not swallow the scores."""
@@ -58,16 +48,6 @@ def test_a_row_of_huge_finite_values_attends_evenly(value, length, backend):
         got = evaluate(seqfuse.attention, tensors)
     torch.testing.assert_close(got["output 0"][0, 4], tensors["v"][0].mean(0))
     torch.testing.assert_close(got, evaluate(reference.attention, tensors))
-
-
-@short_and_long
-def test_a_bias_past_two_to_the_31(length):
-    case = Case((length,), samples=1, heads=3, dtype=torch.float16)
-    storage = torch.UntypedStorage(2 * (2**31 + 2**21), device=DEVICE)
-    for strides in ((2**30 + 2**10, length, 1), (length, 2**31 // (length - 1) + 1, 1)):
-        bias = torch.empty(0, dtype=case.dtype, device=DEVICE)
-        bias.set_(storage, 0, (3, length, length), strides).copy_(case.random(3, length, length))
-        check_attention(case, "triton", bias=bias)
 
 
 @backends

@@ -101,6 +101,21 @@ def check_block(case, backend, block=seqfuse.attention_block, **more):
         )
 
 
+LARGE_SCORES = ("far apart", "far apart, causal", "one key each", "all high", "all low")
+
+
+def with_large_scores(case, kind):
+    """q, k and v whose scores reach ±10⁴, for a head of 16."""
+    q, k, v = case.qkv().values()
+    if kind.startswith("far apart"):
+        q, k = 60 * q, 60 * k
+    elif kind == "one key each":
+        q = k = 200 * torch.nn.functional.normalize(k, dim=-1)
+    else:
+        q[..., 0], k[..., 0] = 200, 200 if kind == "all high" else -200
+    return {"q": q, "k": k, "v": v}
+
+
 def draw(seed, most_tokens=1500 if ON_GPU else 200):
     """A case with a random geometry, dtype, head size and memory layout."""
     rng = random.Random(seed)

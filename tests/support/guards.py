@@ -1,6 +1,7 @@
 """Makes Triton's interpreter as unforgiving as a GPU."""
 
 from collections import defaultdict
+from unittest import mock
 
 import numpy as np
 import torch
@@ -69,3 +70,19 @@ def watch_interpreter():
 
     builder.create_masked_load, builder.create_masked_store = checked_load, checked_store
     executor.__call__ = checked_call
+
+
+def dots_in_order():
+    """A GPU sums each element of a dot in the same order, so all kernels see the same scores.
+
+    numpy's order depends on an element's place in the tile, which shows in scores of 10⁴.
+    """
+    from triton.runtime import interpreter
+
+    def create_dot(self, a, b, acc, *_):
+        total, left, right = acc.data, a.data.astype(np.float64), b.data.astype(np.float64)
+        for i in range(len(right)):  # one multiply-add at a time
+            total = (total + np.outer(left[:, i], right[i])).astype(np.float32)
+        return interpreter.TensorHandle(total, acc.dtype.scalar)
+
+    return mock.patch.object(interpreter.InterpreterBuilder, "create_dot", create_dot)

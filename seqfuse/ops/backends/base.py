@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from seqfuse.layout.spec import Spec, SpecGrads, wide
+from seqfuse.layout.spec import LARGE_LSE, Spec, SpecGrads, wide
 
 QKV = tuple[Tensor, Tensor, Tensor]
 
@@ -143,6 +143,17 @@ def without_row_bias(
         moved = moved if rows is None else moved[:, rows]
         sums.bias.add_(moved.mT[..., None].sum_to_size(sums.bias.shape))
     return replace(sums, bias=None)
+
+
+def too_coarse(result: Attended) -> bool:
+    """Whether scores are so large that weights rebuilt from the log-sum-exp would be inexact.
+
+    Half precision rounds them by more. On a GPU the answer is no, since looking would stall it.
+    """
+    out, lse = result
+    if out.dtype != lse.dtype or lse.device.type != "cpu":
+        return False
+    return bool(((lse.abs() > LARGE_LSE) & lse.isfinite()).any())
 
 
 def new_attended(like: Tensor, shape: tuple[int, ...]) -> Attended:

@@ -13,7 +13,7 @@ from torch.backends import cuda
 from seqfuse.ops.backends.base import QKV
 
 aten = torch.ops.aten
-CUDA_GRID_LIMIT = 65535  # the CUDA kernels put the batch on a grid axis that ends here
+CUDA_GRID_LIMIT = 65535  # the CUDA kernels put the batch and the heads on axes that end here
 
 
 class Kernel(ABC):
@@ -97,9 +97,10 @@ def kernel_for(inputs: QKV, causal: bool, scale: float, backward: bool) -> Kerne
         return None
     if q.device.type == "cpu":
         return CpuFlash(causal, scale)
-    if not q.is_cuda or torch.version.hip or q.shape[3] % 8 or q.shape[0] > CUDA_GRID_LIMIT:
+    if not q.is_cuda or torch.version.hip or q.shape[3] % 8 or max(q.shape[:2]) > CUDA_GRID_LIMIT:
         return None
-    with torch.enable_grad():  # the checks learn from `requires_grad` that backward must work
+    # The checks look at the current GPU, and learn from `requires_grad` that backward must work.
+    with torch.cuda.device(q.device), torch.enable_grad():
         q, k, v = (t.detach().requires_grad_(backward) for t in inputs)
         params = cuda.SDPAParams(q, k, v, None, 0.0, causal, q.shape[1] != k.shape[1])
         if torch.cuda.get_device_capability(q.device)[0] >= 9 and cuda.can_use_cudnn_attention(

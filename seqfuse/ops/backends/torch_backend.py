@@ -7,7 +7,7 @@ from torch import Tensor
 
 from seqfuse.layout.spec import Spec, SpecGrads
 from seqfuse.ops.backends import sdpa
-from seqfuse.ops.backends.base import QKV, Attended, Backend, Cotangents
+from seqfuse.ops.backends.base import QKV, Attended, Backend, Cotangents, too_coarse
 from seqfuse.ops.backends.blockwise import Blockwise
 from seqfuse.ops.backends.slabs import Rows, Slab, slabs
 from seqfuse.ops.backends.torch_norm_rope import Angles, Transformed
@@ -55,7 +55,7 @@ class TorchBackend(Backend):
         if spec.key_ranges is not None:  # some keys are in no slab
             grads[1].zero_()
             grads[2].zero_()
-        packed = grads[1:]
+        packed, fusable = grads[1:], cotangents.lse is None and not too_coarse(result)
         if (index := _unpacking(spec)) is not None:
             inputs = inputs[0], inputs[1][0, index], inputs[2][0, index]
             grads = grads[0], torch.empty_like(inputs[1]), torch.empty_like(inputs[2])
@@ -67,7 +67,7 @@ class TorchBackend(Backend):
             q, k, seen = _gather(inputs, spec, slab)
             dout = _by_head(rows.take(cotangents.out))
             dlse = None if cotangents.lse is None else _by_head(rows.take(cotangents.lse))
-            kernel = _fused_kernel(seen, spec, backward=True) if dlse is None else None
+            kernel = _fused_kernel(seen, spec, backward=True) if fusable else None
             saved = None
             if kernel or spec.partial:
                 saved = Attended(*(_by_head(rows.take(tensor)) for tensor in result))

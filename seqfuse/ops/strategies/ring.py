@@ -24,6 +24,7 @@ from seqfuse.ops.backends.base import (
     Backend,
     Cotangents,
     new_attended,
+    too_coarse,
     without_row_bias,
 )
 from seqfuse.ops.strategies.merge import Merge, weight_of
@@ -212,10 +213,10 @@ class RingBackward(Ring):
             assert out is not None and lse is not None and excess is not None and dout is not None
             result, cotangents = Attended(out, lse), Cotangents(dout, dlse)
             sums = SpecGrads(bias=_within(self.sums.bias, meeting))
-            if spec.bias is None:
+            if spec.bias is None and not too_coarse(result):
                 spec = replace(spec, partial=True)
             else:
-                # With a bias the backends normalise the weights anew, over the keys that they see.
+                # The backends then normalise the weights anew, over the keys that they see.
                 # So the part is computed again, and gets its own cotangents by the chain rule.
                 result = self._attend(inputs, spec)
                 weight = weight_of(result.lse, lse, spec) / excess
