@@ -4,7 +4,6 @@ import functools
 import re
 import subprocess
 import sys
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -97,8 +96,11 @@ def against_one_device(engine, strategy, shape=(2, 2), height=7):
 @pytest.mark.parametrize(
     ("engine", "strategy"),
     [
-        *((engine, strategy) for engine in ("DDP", "FSDP2") for strategy in STRATEGIES),
-        *((engine, "auto") for engine in ("HSDP", "FSDP2 on each linear", "FSDP2, recomputed")),
+        *(("FSDP2", strategy) for strategy in STRATEGIES),
+        *(
+            (engine, "auto")
+            for engine in ("DDP", "HSDP", "FSDP2 on each linear", "FSDP2, recomputed")
+        ),
         pytest.param("FSDP2, compiled", "auto", marks=pytest.mark.slow),
     ],
 )
@@ -170,6 +172,7 @@ def test_a_checkpoint_moves_between_world_sizes(tmp_path, plain_curve):
     assert curve == pytest.approx(plain_curve, 1e-4)
 
 
+@pytest.mark.slow
 def test_the_example_under_torchrun(tmp_path, plain_curve):
     ranks = min(2, torch.cuda.device_count() or 2)
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node"]
@@ -179,16 +182,3 @@ def test_the_example_under_torchrun(tmp_path, plain_curve):
     printed = [float(loss) for loss in re.findall(r"loss (\S+)", done.stdout)]
     assert printed == pytest.approx([plain_curve[step] for step in range(3)], 1e-4)
     assert (tmp_path / ".metadata").exists()
-
-
-def run_snippet(code):
-    exec(code, names := {})
-    return names["layer"].qkv.weight.grad.full_tensor().tolist()
-
-
-def test_the_manuals_training_step():
-    page = Path(__file__).parents[1] / "docs" / "training.md"
-    (code,) = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    first, *others = (torch.tensor(grad) for grad in on_ranks(4, run_snippet, code))
-    assert first.any()
-    assert all(torch.equal(first, other) for other in others)

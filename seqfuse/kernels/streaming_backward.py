@@ -273,8 +273,8 @@ def backward(
 
     tile = choose_tile("streaming_dq", q, spec.groups.longest, spec)
     tensors = map(optional, (q, k, v, out, lse, dout, dlse, dq))
-    own = stats, length, rescaled, 1 + exacting
-    launch(streaming_dq, tile, query_programs(q, spec, tile.rows), *tensors, *own, *shared)
+    of_dq = stats, length, rescaled, 1 + exacting
+    launch(streaming_dq, tile, query_programs(q, spec, tile.rows), *tensors, *of_dq, *shared)
 
     if dbias is not None:
         bias_gradient.backward(inputs, dout, stats, spec, dbias)
@@ -291,8 +291,8 @@ def backward(
         dk.zero_()
         dv.zero_()
     tensors = map(strided, (q, k, v, dout, *targets))
-    own = stats, length, splits, rescaled
-    launch(streaming_dkdv, tile, programs * splits, *tensors, *own, *shared)
+    of_dkdv = stats, length, splits, rescaled
+    launch(streaming_dkdv, tile, programs * splits, *tensors, *of_dkdv, *shared)
     if splits > 1:
         for grad, partial in zip((dk, dv), targets, strict=True):
             grad.copy_(partial.unflatten(2, (-1, splits)).sum(3))

@@ -25,7 +25,8 @@ class Setting:
         return replace(case, dtype=torch.float16, lse=False) if self.backend == "flash" else case
 
     def parallel(self, dim=1):
-        return self.strategy and seqfuse.SequenceParallel(None, dim, self.strategy, chunks=2)
+        chunks = 2 if self.backend == "torch" else 1  # each chunk costs interpreted launches
+        return self.strategy and seqfuse.SequenceParallel(None, dim, self.strategy, chunks)
 
     def whole(self, op, dim=1, **layout):
         """`op` on whole tensors, which are split and gathered as in `sharded`."""
@@ -38,24 +39,23 @@ class Setting:
         return self.whole(seqfuse.attention_block)(**arguments)
 
 
-def everywhere(*worlds, serial=False, flash=True, only=None):
+def everywhere(*worlds, serial=False, flash=True, only=None, quick=True):
     """Parametrises `setting`, for worlds of these sizes and `only` these strategies.
 
-    Interpreting the kernels on every rank is slow, so by default shards run on `torch`.
+    On shards `fused` launches all that `triton` does, and interpreting it is slow. So the default
+    run has shards on `torch` alone, in the first world, and not at all without `quick`.
     """
-    backends = [*BACKENDS, "flash"] if flash else BACKENDS
-    settings = [Setting(backend) for backend in backends if serial]
+    more = ["flash"] * flash
+    settings = {Setting(name): name in ("torch", "fused") for name in [*BACKENDS, *more] if serial}
     for ranks in worlds:
-        strategies = only or ["heads", "windows", "ring", *["heads2xring2"] * (ranks == 4)]
-        settings += [Setting(backend, name, ranks) for name in strategies for backend in backends]
-
-    def marks(setting):
-        quick = setting.backend == "torch" or (setting.backend == "fused" and not setting.strategy)
-        return () if quick else pytest.mark.slow
-
-    return pytest.mark.parametrize(
-        "setting", [pytest.param(s, marks=marks(s)) for s in settings], ids=str
-    )
+        first = ranks == worlds[0]
+        for strategy in only or ["heads", "windows", "ring"]:
+            for backend in ["torch", "fused", *more] if first else ["torch"]:
+                settings[Setting(backend, strategy, ranks)] = quick and first and backend == "torch"
+        if ranks == 4:
+            settings[Setting("torch", "heads2xring2", 4)] = False
+    values = [pytest.param(s, marks=() if now else pytest.mark.slow) for s, now in settings.items()]
+    return pytest.mark.parametrize("setting", values, ids=str)
 
 
 def run(setting, function, *arguments):

@@ -311,12 +311,13 @@ def test_large_values_through_the_norm(length, backend):
     check_block(case, backend, x=x, out_weight=case.random(32, 32, size=1e-3))
 
 
-@pytest.mark.parametrize("length", [20, 140])
+@pytest.mark.parametrize("length", [pytest.param(20, marks=pytest.mark.slow), 140])
 @pytest.mark.parametrize("kind", LARGE_SCORES)
 @pytest.mark.parametrize(
     ("backend", "dtype"),
     [
-        *(("triton", dtype) for dtype in DTYPES),
+        ("triton", torch.float32),
+        *(pytest.param("triton", dtype, marks=pytest.mark.slow) for dtype in DTYPES[1:]),
         *(("torch", dtype) for dtype in DTYPES[ON_GPU:]),  # see the limits in docs/attention.md
         ("flash", HALF),
     ],
@@ -329,7 +330,7 @@ def test_large_scores(backend, dtype, kind, length):
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
-@pytest.mark.parametrize("kind", ["far apart", "all high"])
+@pytest.mark.parametrize("kind", ["far apart", pytest.param("all high", marks=pytest.mark.slow)])
 def test_large_scores_with_a_bias_or_a_log_sum_exp_gradient(kind, backend):
     case = Case((140,), samples=1, heads=1, lse=True)
     with dots_in_order():

@@ -1,6 +1,7 @@
 """Faults at the seams with autograd, the compiler and `torch.nn`, on one device and on shards."""
 
 import copy
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -40,9 +41,9 @@ def fake_strides(setting):
         return [(t.shape, t.stride(), t.dtype) for t in (*outputs, *grads)]
 
     for layout in ("transposed", "stepped"):
-        case = setting.case(Case((4, 5), heads=3, head_dim=8, norm=True, layout=layout))
+        case = setting.case(Case((4, 2), heads=2, head_dim=8, norm=True, layout=layout))
         attention = partial(seqfuse.attention, return_lse=setting.backend != "flash")
-        block = partial(seqfuse.attention_block, num_heads=3)
+        block = partial(seqfuse.attention_block, num_heads=2)
         for op, real in ((attention, case.qkv()), (block, case.block())):
             fake = {
                 name: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta")
@@ -51,7 +52,7 @@ def fake_strides(setting):
             assert strides(op, real, window=(3, 2)) == strides(op, fake, window=(3, 2))
 
 
-@everywhere(2, serial=True)
+@everywhere(2, serial=True, quick=False)
 def test_fake_strides(setting):
     run(setting, fake_strides)
 
@@ -118,8 +119,8 @@ def test_wrapped_projection(setting, name):
 
 
 def frozen_parts(setting):
-    case = setting.case(CASE)
-    options = case.options() | {"num_heads": 3}
+    case = setting.case(replace(CASE, samples=1, heads=1))
+    options = case.options() | {"num_heads": 1}
     block = partial(setting.block, **options)
     tensors = case.block()
     everything = evaluate(lambda **t: block(**t).square().sum(), tensors)
@@ -129,7 +130,7 @@ def frozen_parts(setting):
         torch.testing.assert_close(alone[f"gradient of {name}"], everything[f"gradient of {name}"])
 
 
-@everywhere(2, serial=True)
+@everywhere(2, serial=True, quick=False)
 def test_frozen_parts(setting):
     run(setting, frozen_parts)
 

@@ -28,11 +28,11 @@ SMALL = Case((7,), heads=3, head_dim=8, norm=True)
 
 
 def both_ops(setting, case, layout=None, more=None):
-    """`layout` goes to `sharded`. `fused` differs from `triton` only with projections."""
+    """`layout` goes to `sharded`. The interpreted `fused` runs only one of the two."""
     case, layout, more = setting.case(case), layout or {}, more or {}
     if case.key_grid is None:
         check_block(case, setting.backend, setting.whole(seqfuse.attention_block, **layout), **more)
-    if setting.backend != "fused":
+    if setting.backend != "fused" or case.key_grid is not None:
         check_attention(case, setting.backend, setting.whole(seqfuse.attention, **layout), **more)
 
 
@@ -65,7 +65,7 @@ def test_text_of_another_sample(setting):
     run(setting, text_of_another_sample)
 
 
-@everywhere(4)
+@everywhere(2, 4)
 @pytest.mark.parametrize("dim", [1, 2, 3])
 def test_wrong_shard_axis(setting, dim):
     case = replace(SMALL, grid=(4, 6, 5), samples=1, heads=2, causal=True, rope="adjacent")
@@ -112,7 +112,7 @@ def test_joint_text_and_video(setting, replicated):
     run(setting, both_ops, case, {"replicated": replicated}, more)
 
 
-@everywhere(4)
+@everywhere(2, 4)
 def test_per_sample_key_mask(setting):
     run(setting, both_ops, replace(SMALL, grid=(11,), samples=3, key_lengths=(2, 11, 0), lse=True))
     if setting.backend != "flash":
@@ -120,21 +120,19 @@ def test_per_sample_key_mask(setting):
         run(setting, both_ops, replace(SMALL, grid=(11,)), None, {"bias": mask[:, None, None]})
 
 
-@everywhere(4)
+@everywhere(2, 4)
 @pytest.mark.parametrize(("queries", "keys"), [(2, 5), (5, 2)])
 def test_causal_alignment(setting, queries, keys):
-    if setting.backend == "fused":
-        setting = replace(setting, backend="triton")
     run(setting, both_ops, replace(SMALL, grid=(queries,), key_grid=(keys,), causal=True))
 
 
-@everywhere(4)
+@everywhere(2, 4)
 def test_nothing_to_do(setting):
     for change in ({"samples": 0}, {"grid": (0,), "key_grid": (4,)}, {"key_grid": (0,)}):
         run(setting, both_ops, replace(SMALL, lse=True, **change))
 
 
-@everywhere(4, flash=False)
+@everywhere(2, 4, flash=False)
 @pytest.mark.parametrize("learned", [False, True])
 def test_fully_masked_row(setting, learned):
     """Row 3 is masked on all ranks but one."""
@@ -144,7 +142,7 @@ def test_fully_masked_row(setting, learned):
     run(setting, both_ops, replace(SMALL, lse=True), None, more)
 
 
-@everywhere(2)
+@everywhere(2, quick=False)
 @pytest.mark.parametrize("layout", ["transposed", "stepped", "offset"])
 def test_odd_strides(setting, layout):
     run(setting, odd_strides, layout)
@@ -168,7 +166,7 @@ def large_scores(setting, dtype):
             check_attention(case, setting.backend, setting.attention, **tensors)
 
 
-@everywhere(4)
+@everywhere(2, 4)
 def test_large_scores(setting):
     run(setting, large_scores, torch.float16)
     if setting.backend != "flash" and not ON_GPU:  # see the limits in docs/attention.md
@@ -185,7 +183,7 @@ def ring_error(setting, size):
     """As a share of the rule's limit, in rings of `size` ranks."""
     group = dist.new_subgroups(size)[0]
     op = sharded(seqfuse.attention, seqfuse.SequenceParallel(group, strategy="ring"))
-    tensors = Case((256,), samples=1, dtype=torch.float16).qkv()
+    tensors = Case((256,), samples=1, heads=1, dtype=torch.float16).qkv()
     tensors["v"] += 3  # sums that grow along the ring, so that rounding them would show
     got, plain = evaluate(op, tensors), evaluate(reference.attention, tensors)
     truth = evaluate(reference.attention, tensors, torch.float64)
@@ -194,7 +192,7 @@ def ring_error(setting, size):
     }
 
 
-@everywhere(8, only=["ring"])
+@everywhere(8, only=["ring"], quick=False)
 def test_ring_precision(setting):
     (_, short), (share, long) = (run(setting, ring_error, size)[0] for size in (2, 8))
     assert share <= 1
@@ -223,7 +221,7 @@ def ring_dropout(setting, causal):
         )
 
 
-@everywhere(3, flash=False)
+@everywhere(3, flash=False, only=["ring"])
 @pytest.mark.parametrize("causal", [False, True])
 def test_ring_dropout(setting, causal):
     run(setting, ring_dropout, causal)
