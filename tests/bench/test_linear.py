@@ -16,7 +16,7 @@ SMALL = ["--size", "256", "256", "--split-width", "32", "--repeats", "1", "--emu
 
 
 def race():
-    end = Link(dist.get_rank(), 2, torch.device("cpu"), None)
+    end = Link(dist.get_rank(), 2, torch.device("cpu"), None, None)
     return list(linear.pair_rows(linear.race(end, 8, 4, 1)))
 
 
