@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline, WanTransformer3DModel
 from diffusers.utils import export_to_video
+from diffusers.utils.import_utils import is_imageio_available
 
 from seqfuse.integrations.diffusers import parallelize
 
@@ -37,6 +38,8 @@ def arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.prompt is not None and not args.model:
         parser.error("--prompt needs --model: the tiny pipeline has no text encoder")
+    if args.video and not is_imageio_available():  # said now, not after the last step
+        parser.error("--video needs imageio: pip install imageio imageio-ffmpeg")
     for name, value in (RELEASED if args.model else TINY).items():
         if getattr(args, name) is None:
             setattr(args, name, value)

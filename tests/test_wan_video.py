@@ -22,6 +22,7 @@ def _main(*options):
         mock.patch("sys.argv", [EXAMPLE, *options]),
         mock.patch("torch.distributed.init_process_group"),
         mock.patch("torch.distributed.destroy_process_group"),
+        mock.patch("diffusers.utils.import_utils.is_imageio_available", return_value=True),
         mock.patch("diffusers.utils.export_to_video") as export,
     ):
         status = runpy.run_path(EXAMPLE)["main"]()
@@ -41,7 +42,9 @@ def _save_two_stage_pipeline(folder):
 
     parts = runpy.run_path(EXAMPLE)["tiny_pipeline"]().components
     words = ["<pad>", "</s>", "<unk>", "▁", "▁heron"]
-    config = UMT5Config(len(words), d_model=32, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
+    config = UMT5Config(
+        vocab_size=len(words), d_model=32, d_kv=8, d_ff=16, num_layers=1, num_heads=2
+    )
     parts["tokenizer"] = T5Tokenizer(vocab=[(word, -1.0) for word in words], extra_ids=0)
     parts["text_encoder"] = UMT5EncoderModel(config)
     parts["transformer_2"] = type(parts["transformer"]).from_config(parts["transformer"].config)

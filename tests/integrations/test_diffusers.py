@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import random
+import tempfile
 from unittest import mock
 
 import pytest
@@ -152,6 +153,11 @@ def _interface(name):
         as_tuple = model(*(inputs[key] for key in first), **rest, return_dict=False)
         assert type(as_tuple) is tuple and torch.equal(*as_tuple, got.sample)
 
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        loaded = type(model).from_pretrained(folder).to(DEVICE)
+    torch.testing.assert_close(loaded(**inputs).sample, expected.sample)
+
     saved = io.BytesIO()
     torch.save(model, saved)
     twins = copy.deepcopy(model), torch.load(io.BytesIO(saved.getvalue()), weights_only=False)
@@ -195,15 +201,16 @@ def test_projections_may_be_fused_afterwards(name):
     on_ranks(3, _fused_afterwards, name)
 
 
-def _with_cache(name):
+def _with_cache(name, first):
     from diffusers import PyramidAttentionBroadcastConfig
 
     stock, inputs = build(name)
     model, fresh = copy.deepcopy(stock), copy.deepcopy(stock)
     config = PyramidAttentionBroadcastConfig(2, current_timestep_callback=lambda: 500)
-    for one in (stock, model):
-        one.enable_cache(config)
-    parallelize(model)
+    stock.enable_cache(config)
+    (model if first else parallelize(model)).enable_cache(config)
+    if first:
+        parallelize(model)
     with torch.no_grad():
         for _ in range(2):
             inputs["hidden_states"] = torch.randn_like(inputs["hidden_states"])
@@ -212,9 +219,10 @@ def _with_cache(name):
         assert not torch.allclose(fresh(**inputs).sample, expected, atol=1e-3)
 
 
+@pytest.mark.parametrize("first", [False, True])
 @pytest.mark.parametrize("name", FAMILIES)
-def test_attention_outputs_may_be_cached(name):
-    on_ranks(3, _with_cache, name)
+def test_attention_outputs_may_be_cached(name, first):
+    on_ranks(3, _with_cache, name, first)
 
 
 def _offloaded():

@@ -153,7 +153,7 @@ def _compiled_with_new_shapes(name, whole):
     model = parallelize(copy.deepcopy(stock), seqfuse.SequenceParallel(mesh))
     for module in [model] if whole else blocks_of(model):
         module.compile(fullgraph=True, backend="aot_eager")
-    for grid in ((2, 2, 5), (2, 3, 5), (2, 4, 4)):
+    for grid in ((2, 2, 5), (2, 4, 4)):  # the second is compiled with symbolic sizes
         inputs = build(name, grid)[1]
         assert_as_on_one_device(results(model, inputs, average=True), stock, inputs)
 
