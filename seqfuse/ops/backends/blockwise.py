@@ -70,10 +70,10 @@ class Blockwise:
             do = self._stacked(dout[block.of_queries].to(p.dtype))
             dv[block.of_keys] += self._stacked(self._dropped(p, kept)).mT @ do
             dp = self._dropped(self._apart(do @ self.v[block.of_keys].mT), kept)
-            if result is None:
-                delta = (p * dp).sum(-1)
-            else:
-                delta = (self._apart(do) * result.out[block.of_queries]).sum(-1)
+            delta = (p * dp).sum(-1)
+            if result is not None:  # a row with all its weight here needs no rounded output
+                over_all = (self._apart(do) * result.out[block.of_queries]).sum(-1)
+                delta = delta.where(p.sum(-1) == 1, over_all)
             if dlse is not None:
                 delta -= dlse[block.of_queries]
             ds = dp.sub_(delta[..., None]).mul_(p)
