@@ -157,7 +157,7 @@ def tensor_on(device, shape):
 
 @contextlib.contextmanager
 def on_a_second_gpu():
-    """Yields a maker of fake tensors there, and the current GPU at each of torch's checks."""
+    """Yields a maker of mock tensors there, the GPU at each of torch's checks, and the guards."""
     current, seen = [torch.device("cuda", 0)], []
 
     @contextlib.contextmanager

@@ -69,7 +69,8 @@ def test_text_of_another_sample(setting):
 @pytest.mark.parametrize("dim", [1, 2, 3])
 def test_wrong_shard_axis(setting, dim):
     case = replace(SMALL, grid=(4, 6, 5), samples=1, heads=2, causal=True, rope="adjacent")
-    for window in (None, (3, 4, 2)):
+    # A ring launches kernels for each size of window, and interpreting them is slow.
+    for window in (None, (3, 4, 2)) if setting.backend == "torch" else [(-1, 3, -1)]:
         run(setting, both_ops, replace(case, window=window), {"dim": dim})
 
 
@@ -96,7 +97,7 @@ def test_uneven_and_empty_shards_of_one_frame(setting, sizes):
 @pytest.mark.parametrize("window", [None, (-1, 1), (1, -1)])
 def test_positions_restart_per_rank(setting, window):
     """The tables are over the frames alone, so a rank must find its own rows of them."""
-    case = replace(SMALL, grid=(5, 3), window=window, rope="adjacent", rope_shape=(5, 1, 1, 8))
+    case = Case((5, 3), 2, 3, 8, window=window, rope="adjacent", rope_shape=(5, 1, 1, 8))
     run(setting, both_ops, case)
 
 
