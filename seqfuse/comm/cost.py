@@ -20,6 +20,8 @@ MERGE_FLOPS = 3600
 STEP_LATENCIES = 2
 # The model is no more exact than this, and other traffic shares the link.
 TIE = 1.05
+# A plan that sends nothing ties sooner: it is only as unbalanced as the rest of the model.
+SILENT_TIE = 1.5
 
 
 class Cost(NamedTuple):
@@ -49,8 +51,9 @@ def choose(geometry: Geometry, chunks: int | None, link: Link) -> str:
     if len(names) == 1:
         return names[0]
     costs = {name: cost(plan_for(geometry, name, chunks, link), link) for name in names}
-    limit = TIE * min(each.seconds for each in costs.values())
-    return min((n for n in names if costs[n].seconds <= limit), key=lambda n: sum(costs[n].sent))
+    best = min(each.seconds for each in costs.values())
+    tied = (n for n, c in costs.items() if c.seconds <= best * (TIE if any(c.sent) else SILENT_TIE))
+    return min(tied, key=lambda name: sum(costs[name].sent))
 
 
 def candidates(geometry: Geometry) -> list[str]:

@@ -59,7 +59,7 @@ class HeadsPlan:
 
     @property
     def nbytes(self) -> int:
-        return self.ring.queries.nbytes + self.ring.keys.nbytes
+        return sum(side.nbytes for side in {self.ring.queries, self.ring.keys})
 
 
 def plan_heads(geometry: Geometry, team: int, chunks: int | None, link: Link) -> HeadsPlan:

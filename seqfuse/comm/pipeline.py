@@ -59,8 +59,8 @@ def one_step(run: Callable[[int], object], chunks: int) -> Callable[[int], list[
     return lambda chunk: [Compute(lane_of(chunk, chunks), f"work {chunk}", partial(run, chunk))]
 
 
-def schedule(trip: RoundTrip) -> list[Step]:
-    """The steps of `trip`. With one chunk nothing overlaps."""
+def schedule(trip: RoundTrip, overlap: bool = True) -> list[Step]:
+    """The steps of `trip`. With one chunk only `meanwhile` can hide anything, given `overlap`."""
     chunks = len(trip.outward)
     last = chunks - 1
 
@@ -83,12 +83,17 @@ def schedule(trip: RoundTrip) -> list[Step]:
 
     meanwhile: list[Step] = [Compute(0, "meanwhile", trip.meanwhile)] if trip.meanwhile else []
     if chunks == 1:
-        return send(0) + work(0) + receive(0, 0) + meanwhile
+        end = meanwhile + receive(0, 0) if overlap else receive(0, 0) + meanwhile
+        return send(0) + work(0) + end
 
+    # Lane 0 drains the earlier chunks. Without an exchange to wait for, it must follow their work.
+    stays_on_lane_1 = any(lane_of(c, chunks) and not trip.homeward[c] for c in range(last))
     steps: list[Step] = [Follow(1, "fork")]
     for chunk in range(chunks + AHEAD):
         if chunk < chunks:
             steps += send(chunk)
+        if chunk - AHEAD == last and stays_on_lane_1:
+            steps.append(Follow(0, "work at home"))
         if chunk >= AHEAD:
             steps += work(chunk - AHEAD)
     for chunk in range(last):

@@ -37,7 +37,7 @@ class WindowsPlan:
 
     @property
     def nbytes(self) -> int:
-        return self.queries.nbytes + self.keys.nbytes
+        return sum(deal.nbytes for deal in {self.queries, self.keys})
 
 
 def plan_windows(geometry: Geometry, chunks: int | None, link: Link) -> WindowsPlan:

@@ -5,6 +5,7 @@ lane and each exchange reads and writes, and demands a happens-before order betw
 """
 
 import contextlib
+import itertools
 from dataclasses import replace
 from unittest import mock
 
@@ -163,12 +164,12 @@ def late_transport(kind, strategy, chunks, backend):
         check(case, backend, op)
     assert len(waits) >= 4 * min(chunks, 2)
     for index, name in enumerate(waits):
-        if name not in ("fork", "last work", "join") and backend == "torch":
+        if name not in ("fork", "work at home", "last work", "join") and backend == "torch":
             with running(late, index), pytest.raises(AssertionError, match="plain PyTorch"):
                 check(case, backend, op)
 
 
-SCHEDULES = [("heads", 1), ("heads", 3), ("windows", 2), ("ring", 2), ("heads2xring2", 2)]
+SCHEDULES = [("heads", 1), ("heads", 3), ("windows", 3), ("ring", 2), ("heads2xring2", 2)]
 
 
 @pytest.mark.parametrize(
@@ -218,6 +219,26 @@ def test_happens_before(kind, strategy, chunks):
 @pytest.mark.slow
 def test_happens_before_misses_no_wait_of_a_ring():
     on_ranks(4, happens_before, "block", "ring", 2, True)
+
+
+@pytest.mark.parametrize("chunks", range(1, 8))
+def test_a_chunk_is_drained_after_its_work_whichever_chunks_travel(chunks):
+    for travels in itertools.product([0, 1], repeat=chunks):
+        wires = [[[object()] * n for n in travels] for _ in range(2)]
+        done, carried = [set(), set()], {}  # the steps that each lane, and each exchange, follows
+        for step in schedule(RoundTrip(print, wires[0], one_step(print, chunks), wires[1], print)):
+            if isinstance(step, Follow):
+                done[step.lane] |= done[1 - step.lane]
+            elif isinstance(step, Start):
+                carried[step.exchange] = set(done[step.lane])
+            elif isinstance(step, Wait):
+                done[step.lane] |= carried[step.exchange]
+            else:
+                kind, chunk = step.name.split()
+                before = {"work": "fill", "drain": "work"}.get(kind)
+                assert before is None or f"{before} {chunk}" in done[step.lane], travels
+                done[step.lane].add(step.name)
+        assert done[1] <= done[0]
 
 
 @pytest.mark.parametrize("overlap", [False, True])

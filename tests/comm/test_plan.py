@@ -235,6 +235,12 @@ def test_what_auto_chooses(geometry, expected):
     assert cost.choose(geometry, None, LINK) == expected
 
 
+@pytest.mark.parametrize("link", LINKS.values())
+def test_temporal_attention_stays_on_uneven_shards_of_space(link):
+    geometry = layer((1024, 9, 8), 1, 4, window=(-1, 1, 1))  # the last shard is empty
+    assert not cost.plan_for(geometry, "auto", None, link).moves
+
+
 def test_a_plan_is_made_once():
     geometry = layer((35, 45, 80), 2, 64, window=(-1, 8, 8))
     assert math.prod(geometry.grid.shape) == 126_000

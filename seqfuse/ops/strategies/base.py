@@ -110,7 +110,8 @@ class Exchanging(Strategy):
         self.rank = self.group.rank()
 
     def _run(self, trip: RoundTrip) -> None:
-        executor.run(schedule(trip), executor.runtime_for(self.group, self.call.device))
+        steps = schedule(trip, overlap=self.call.options.chunks != 1)
+        executor.run(steps, executor.runtime_for(self.group, self.call.device))
 
     @contextlib.contextmanager
     def _sums_by_chunk(self, sums: SpecGrads, chunks: int) -> Iterator[list[SpecGrads]]:
