@@ -147,18 +147,19 @@ class ReduceBackward(torch.autograd.Function):
 
 
 class ReduceBackwardTogether(torch.autograd.Function):
-    """The identity on several tensors. Backward sums the ranks' gradients in one collective."""
+    """The identity on several tensors. Backward sums and scales in one collective."""
 
     @staticmethod
-    def forward(ctx: Any, group: str, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.group = group
+    def forward(ctx: Any, group: str, factor: float, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.group, ctx.factor = group, factor
         return tuple(t.view_as(t) for t in tensors)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         flat = grads[0] if len(grads) == 1 else torch.cat([grad.flatten() for grad in grads])
+        flat = flat if ctx.factor == 1 else flat * ctx.factor
         sums = all_reduce(flat, ctx.group).flatten().split([grad.numel() for grad in grads])
-        return None, *(s.view(g.shape).to(g.dtype) for s, g in zip(sums, grads, strict=True))
+        return None, None, *(s.view(g.shape).to(g.dtype) for s, g in zip(sums, grads, strict=True))
 
 
 def split(x: Tensor, dim: int, group: Group = None, sizes: Sequence[int] | None = None) -> Tensor:

@@ -10,7 +10,12 @@ from torch import Tensor
 def chunk_sizes(length: int, ranks: int) -> tuple[int, ...]:
     """Shard sizes as `torch.chunk` and DTensor cut them: 5 on 4 ranks is (2, 2, 1, 0)."""
     size = (length + ranks - 1) // ranks
-    return tuple(max(0, min(size, length - rank * size)) for rank in range(ranks))
+    # Branches, not min and max: nested over a symbolic length, those take the compiler minutes.
+    sizes, left = [], length
+    for _ in range(ranks - 1):
+        sizes.append(size if size <= left else left)
+        left = left - sizes[-1]
+    return (*sizes, left)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Modules: parameters and options only."""
+"""Modules: their parameters and options, and how those are built and sharded."""
 
 from seqfuse.nn.cross_attention import CrossAttention
 from seqfuse.nn.lazy import LazyInitContext

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from seqfuse.layout.rope import Device, Rope
@@ -15,6 +16,7 @@ from seqfuse.nn.lazy_record import Op, Value, compute, draw_seed, found, replace
 
 Model = TypeVar("Model", bound=nn.Module)
 aten = torch.ops.aten
+_set_data = vars(torch._C.TensorBase)["data"].__set__
 
 
 class LazyInitContext:
@@ -44,6 +46,7 @@ class LazyInitContext:
         if self.default_device is not None:
             self._modes.enter_context(self.default_device)
         self._modes.enter_context(_Recording())  # type: ignore[no-untyped-call]
+        self._modes.enter_context(_RealStaysReal())
         self._modes.enter_context(_recording_trunc_normal())
         LazyInitContext._open = True
         return self
@@ -162,6 +165,17 @@ class _Recording(TorchDispatchMode):
         return function(*args, **kwargs)
 
 
+class _RealStaysReal(TorchFunctionMode):
+    """`real.data = lazy` would leave a tensor without storage, so that value is computed."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if function == _set_data and not isinstance(args[0], LazyTensor):
+            return _run_now(function, args, {})
+        return function(*args, **(kwargs or {}))
+
+
 @contextlib.contextmanager
 def _recording_trunc_normal() -> Iterator[None]:
     """Record `nn.init.trunc_normal_` as one op. It draws until its values fit, so it reads them."""
@@ -254,10 +268,6 @@ def _written(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list
     return found(
         Tensor, [given.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]
     )
-
-
-def _set_data(tensor: Tensor, other: Tensor) -> None:
-    vars(torch._C.TensorBase)["data"].__set__(tensor, other)
 
 
 def _become(lazy: Any, real: Tensor) -> None:

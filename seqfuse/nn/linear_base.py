@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from seqfuse.comm.agreement import exchange_sizes
 from seqfuse.comm.group import rank_and_size
-from seqfuse.comm.spread import is_dtensor
 from seqfuse.layout.rope import Device
 from seqfuse.nn.lazy import really
 from seqfuse.nn.lazy_record import draw_seed, seeded
@@ -81,7 +80,9 @@ class LinearBase(nn.Module):
             layout = self._shardings[name]
             if parameter is not None:
                 shard_in_place(parameter, layout)
+                grad, parameter.grad = parameter.grad, None
                 parameter.data = parameter.data.to(device, source.dtype)
+                parameter.grad = None if grad is None else grad.to(parameter)
             elif name == "weight" or bias:
                 shape = shapes[name] if layout is None else layout.shard_shape(shapes[name])
                 parameter = nn.Parameter(torch.empty(shape, device=device, dtype=source.dtype))
@@ -120,8 +121,6 @@ class LinearBase(nn.Module):
         """`x` and the weight, as autocast has them."""
         x, weight = autocast(x), autocast(self.weight)
         checks.tensor("x", x)
-        if is_dtensor(x):
-            raise TypeError("x must be this rank's plain tensor, not a DTensor: pass x.to_local()")
         checks.tensor("weight", weight, x)
         if x.dim() == 0 or x.shape[-1] != features:
             raise ValueError(

@@ -97,9 +97,11 @@ def shard_in_place(parameter: Tensor | None, sharding: Sharding | None) -> None:
     mark(parameter, sharding)
 
 
-def sum_gradient_over(parameter: Tensor, group: str) -> None:
-    """From now on, sum the gradient of a replicated parameter over `group`, once."""
-    # A copy has no hooks, even where it has the attributes.
-    if parameter.requires_grad and vars(parameter).get("seqfuse_summed") != id(parameter):
-        parameter.register_hook(unserializable_hook(lambda grad: all_reduce(grad, group)))
-        vars(parameter)["seqfuse_summed"] = id(parameter)
+def sum_gradient_over(parameter: Tensor, group: str | None) -> None:
+    """From now on, sum the gradient of a replicated parameter over `group`, once. None stops."""
+    owner, hook = vars(parameter).pop("seqfuse_summed", (None, None))
+    if owner == id(parameter):  # a copy has no hooks, even where it has the attributes
+        (parameter._backward_hooks or {}).pop(hook, None)
+    if group is not None and parameter.requires_grad:
+        handle = parameter.register_hook(unserializable_hook(lambda grad: all_reduce(grad, group)))
+        vars(parameter)["seqfuse_summed"] = id(parameter), handle.id

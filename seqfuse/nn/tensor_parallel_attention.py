@@ -149,7 +149,7 @@ def _shared(tensors: list[Any], group: str) -> list[Any]:
     # Apart, B and W each run their own sums. Inductor could order those differently on each rank.
     shared = list(tensors)
     for batch in [learned] if torch.compiler.is_compiling() else [[i] for i in learned]:
-        views = collectives.ReduceBackwardTogether.apply(group, *(tensors[i] for i in batch))
+        views = collectives.ReduceBackwardTogether.apply(group, 1.0, *(tensors[i] for i in batch))
         for i, view in zip(batch, views, strict=True):
             shared[i] = view
     return shared

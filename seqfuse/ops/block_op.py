@@ -8,11 +8,11 @@ from seqfuse.layout.spec import SpecGrads
 from seqfuse.ops import fakes, strategies
 from seqfuse.ops.backends.base import Weights
 from seqfuse.ops.call import Shapes, agree, by_token, prepare, sizes_as_tensor, sizes_from_tensor
+from seqfuse.ops.layer_gradients import bias_gradient, weight_gradient
 from seqfuse.ops.library import AttentionOp, Outputs, Saved, Tensors
 from seqfuse.ops.options import Extras, Options
 from seqfuse.ops.split_backward import Gradient, Later
 from seqfuse.ops.strategies.base import Kept, Projections, extras_gradients
-from seqfuse.ops.weight_grad_store import bias_gradient, weight_gradient
 
 
 def _shapes(x: Tensor, weights: Weights, options: Options) -> Shapes:

@@ -16,8 +16,8 @@ from seqfuse.comm import collectives
 from seqfuse.comm.group import rank_and_size
 from seqfuse.ops import checks
 from seqfuse.ops.autocast import autocast, without_autocast
+from seqfuse.ops.layer_gradients import as_rows
 from seqfuse.ops.split_backward import Asked, Gradient, Later, split_backward
-from seqfuse.ops.weight_grad_store import as_rows
 
 AXES = ("output", "input", "weight")  # rank = weight + depth·input + depth²·output
 
@@ -109,6 +109,8 @@ class _Matmul(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError("the 3D matmuls have no second derivative (create_graph)")
         cuts, forms = ctx.cuts, GRADIENTS[ctx.form]
 
         def gradient_of(index: int) -> Callable[[Tensor, Tensor], Tensor]:

@@ -13,10 +13,12 @@ from torch import Tensor
 from seqfuse.comm.agreement import exchange_sizes
 from seqfuse.comm.collectives import shape_around
 from seqfuse.comm.group import WORLD, rank_and_size
+from seqfuse.comm.links import link_setting
 from seqfuse.ops.autocast import without_autocast
 from seqfuse.ops.collective_matmul import Layer, Meanwhile, Ranks
+from seqfuse.ops.layer_gradients import as_rows, bias_gradient, weight_gradient
 from seqfuse.ops.split_backward import Asked, Gradient, Later, split_backward
-from seqfuse.ops.weight_grad_store import WeightGradStore, as_rows, bias_gradient, weight_gradient
+from seqfuse.ops.weight_grad_store import WeightGradStore
 
 # What happens around the matmul in forward, and therefore in backward.
 ADJOINT = {
@@ -70,6 +72,7 @@ def linear(
 def gathered_sizes(x: Tensor, dim: int, group: str, equal: bool = False) -> tuple[int, ...]:
     """Every rank's length along `dim`. All raise if their inputs differ in anything else."""
     call = {"sequence_dim": dim, "the shape of x": shape_around(x.shape, dim), "dtype": x.dtype}
+    call["SEQFUSE_LINK"] = link_setting()  # it decides the chunks
     if equal:
         call["the length of x (compiled, uneven shards need shard_sizes)"] = x.shape[dim]
     return exchange_sizes(group, [x.shape[dim]], call, x)[0]

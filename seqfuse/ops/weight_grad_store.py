@@ -9,6 +9,7 @@ from torch import Tensor
 
 from seqfuse.ops import checks
 from seqfuse.ops.autocast import without_autocast
+from seqfuse.ops.layer_gradients import as_rows
 from seqfuse.ops.split_backward import version
 
 
@@ -25,7 +26,7 @@ class WeightGradStore:
 
     Example:
         >>> weight, x, dy = torch.zeros(3, 2), torch.ones(5, 2), torch.ones(5, 3)
-        >>> WeightGradStore.put(x, dy, weight, weight_gradient)
+        >>> WeightGradStore.put(x, dy, weight, lambda x, dy: dy.T @ x)
         >>> WeightGradStore.flush()
         >>> WeightGradStore.pop()
         >>> weight.grad[0]
@@ -67,12 +68,13 @@ class WeightGradStore:
         queue = cls._queue(chunk)
         if not queue:
             raise RuntimeError(f"the queue of chunk {chunk} is empty: call flush({chunk}) first")
-        batch = queue.popleft()
+        batch = queue[0]
         if any(work.versions != (version(work.x), version(work.dy)) for work in batch):
             raise RuntimeError(
                 "a layer's input or its output's gradient was changed in place between backward "
-                "and pop, so the weight's gradient would be wrong"
+                "and pop, so the weight's gradient would be wrong: `clear` drops the work"
             )
+        queue.popleft()
         while batch:  # each layer's activations are freed as soon as it is done
             x, dy, weight, func, _ = batch.pop(0)
             with torch.no_grad(), without_autocast(x):
@@ -94,21 +96,3 @@ class WeightGradStore:
         if chunk < 0:
             raise ValueError(f"chunk must be at least 0, got {chunk}")
         return cls.weight_grad_queue[chunk]
-
-
-def as_rows(x: Tensor) -> Tensor:
-    """`[..., C]` as `[rows, C]`, also when it is empty."""
-    return x.reshape(x.shape[:-1].numel(), x.shape[-1])
-
-
-def weight_gradient(x: Tensor, dy: Tensor, grad: Tensor | None = None) -> Tensor:
-    """dyᵀx of two matrices, added to `grad` if there is one."""
-    if grad is None:
-        return dy.T @ x
-    if grad.dtype != x.dtype:  # under autocast
-        return grad.add_(dy.T @ x)
-    return torch.addmm(grad, dy.T, x, out=grad)
-
-
-def bias_gradient(dy: Tensor) -> Tensor:
-    return dy.sum(0)

@@ -1,1 +1,1 @@
-"""What `python -m seqfuse` runs: the self-check and tuning."""
+"""What `python -m seqfuse` runs: the self-check, tuning and planning."""

@@ -18,7 +18,7 @@ from seqfuse.compat.colossalai import (
     WeightGradStore,
     is_distributed_tensor,
 )
-from seqfuse.ops.weight_grad_store import weight_gradient
+from seqfuse.ops.layer_gradients import weight_gradient
 from tests.nn.test_parallel_linear import own
 from tests.support.ranks import on_ranks
 
@@ -96,6 +96,9 @@ def returned_bias():
                 (y + bias).square().sum().backward()
             assert bias is layer.bias
             assert_close(bias.grad, 2 * dense.bias.grad)
+        row.skip_bias_add, row.bias.grad = False, None
+        row(own(x, 2)).square().sum().backward()
+        assert_close(row.bias.grad, dense.bias.grad)
 
 
 def test_a_returned_bias_gets_its_whole_gradient():

@@ -118,6 +118,8 @@ def split_and_errors():
         colossalai.backward_b(losses[1], x, layer), colossalai.backward_w(losses[1], layer)
     assert_close((x.grad, layer.weight.grad), expected)
     assert split.totals == whole.totals
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        torch.autograd.grad(product(x, layer.weight, 2, *modes).sum(), x, create_graph=True)
     for call, message in [
         (lambda: product(x, layer.weight.T, 2, *modes), "cannot be multiplied"),
         (lambda: product(x, layer.weight, 3, *modes), "depth must be 2"),

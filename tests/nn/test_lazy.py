@@ -125,3 +125,11 @@ def test_the_default_device_and_misuse():
     assert [layer.weight.device.type for layer in materialize(model)] == ["meta", "cpu"]
     with pytest.raises(TypeError, match="module"):
         materialize(torch.ones(1))
+
+
+def test_a_real_tensor_that_is_given_lazy_data_stays_real():
+    layer = nn.Linear(2, 2)
+    with LazyInitContext():
+        layer.weight.data = torch.ones(2, 2) * 3
+    assert layer.weight.untyped_storage().data_ptr() != 0
+    assert layer.weight.tolist() == [[3, 3], [3, 3]]

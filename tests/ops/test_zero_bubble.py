@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -340,3 +341,13 @@ def test_the_example(options):
         [*torchrun, example, *options], capture_output=True, text=True, timeout=600
     )
     assert done.returncode == 0 and "OK" in done.stdout, done.stdout + done.stderr
+
+
+def under_fsdp():
+    model, x = fully_shard(nn.Linear(4, 4)), torch.randn(2, 4, requires_grad=True)
+    with pytest.raises(TypeError, match="sharded by FSDP"):
+        backward_b(model(x).sum(), x, model)
+
+
+def test_fsdp_is_refused():
+    on_ranks(2, under_fsdp)

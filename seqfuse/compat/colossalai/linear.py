@@ -177,8 +177,9 @@ class Linear1D_Row(_Linear1D, RowParallelLinear):
 
     def _sum_returned_bias(self) -> None:
         """The caller adds it to a shard of the sequence, so its gradient would be partial."""
-        if self.skip_bias_add and self.sequence_dim is not None and self.bias is not None:
-            sum_gradient_over(self.bias, self.group_name)
+        if self.bias is not None:
+            partial = self.skip_bias_add and self.sequence_dim is not None
+            sum_gradient_over(self.bias, self.group_name if partial else None)
 
 
 class LinearWithGradAccum(_Linear):

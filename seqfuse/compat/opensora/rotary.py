@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from seqfuse.layout.rope import Rope, frequencies
+from seqfuse.ops.split_backward import version
 
 THETA = 10000.0
 BF16_ROUNDING = 2.0**-8
@@ -69,8 +70,8 @@ class Revision:
     """Equal for as long as a tensor is the same and unchanged: a cache key that needs no sync."""
 
     def __init__(self, tensor: Tensor) -> None:
-        version = 0 if tensor.is_inference() else tensor._version
-        self._tensor, self._state = weakref.ref(tensor), (id(tensor), tensor.data_ptr(), version)
+        self._tensor = weakref.ref(tensor)
+        self._state = id(tensor), tensor.data_ptr(), version(tensor)
 
     def __hash__(self) -> int:
         return hash(self._state)

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from seqfuse.comm.agreement import exchange_sizes
-from seqfuse.comm.collectives import ReduceBackward
+from seqfuse.comm.collectives import ReduceBackwardTogether
 from seqfuse.comm.group import rank_and_size
 from seqfuse.integrations.diffusers.adapter import Inputs
+from seqfuse.nn.lazy import really
 
 
 def unchecked() -> Tensor:
     """The flag for `compared`. Were it a bool, setting it would compile the model a second time."""
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), really():
         return torch.zeros((), dtype=torch.bool, device="cpu")
 
 
@@ -36,10 +37,8 @@ def with_whole_gradients(inputs: Inputs, group: str) -> Inputs:
     learned = {name: t for name, t in inputs.items() if isinstance(t, Tensor) and t.requires_grad}
     if not learned or not torch.is_grad_enabled():
         return inputs
-    flat = torch.cat([t.flatten() for t in learned.values()])
-    flat = ReduceBackward.apply(flat, group, 1 / rank_and_size(group)[1])
-    pieces = zip(learned.items(), flat.split([t.numel() for t in learned.values()]), strict=True)
-    return {**inputs, **{name: piece.view(t.shape).to(t) for (name, t), piece in pieces}}
+    views = ReduceBackwardTogether.apply(group, 1 / rank_and_size(group)[1], *learned.values())
+    return {**inputs, **dict(zip(learned, views, strict=True))}
 
 
 def _tensors(value: object, name: str) -> dict[str, Tensor]:

@@ -9,9 +9,9 @@ import inspect
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import torch.distributed as dist
 from torch import Tensor, nn
 
+from seqfuse.comm.collectives import existing_group
 from seqfuse.comm.group import SequenceParallel, rank_and_size, team_size
 from seqfuse.integrations.diffusers import inputs as whole
 from seqfuse.integrations.diffusers.adapter import Adapter, Inputs, Parts, known
@@ -62,12 +62,7 @@ def parallelize(model: Model, parallel: SequenceParallel | None = None) -> Model
             f"this {type(inner).__name__} has had its forward replaced, as offloading and some "
             "caches do: call parallelize before those"
         )
-    if not dist.is_initialized():
-        raise ValueError(
-            "there is no process group: call torch.distributed.init_process_group (under "
-            "torchrun) before parallelize"
-        )
-    team_size(parallel.strategy, rank_and_size(parallel.group_name)[1])
+    team_size(parallel.strategy, rank_and_size(existing_group(parallel.group))[1])
 
     arguments = inspect.signature(stock).parameters
     defaults = {name: a.default for name, a in arguments.items() if a.default is not a.empty}
