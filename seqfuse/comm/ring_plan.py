@@ -2,6 +2,7 @@
 
 Every group is cut into pieces of consecutive places. A team holds one piece of each group, or
 under a causal mask an early and a late one (zigzag), which gives all teams the same work.
+Very short windows are dealt out whole instead.
 """
 
 import itertools
@@ -16,6 +17,12 @@ from seqfuse.comm.deal import Deal, sources
 from seqfuse.comm.geometry import Geometry
 from seqfuse.layout.groups import runs_of
 from seqfuse.layout.shards import Grid
+
+# In a shorter window, the rounding of its few partial results would show in the gradients.
+SHORTEST_CUT = 16
+WHOLE = (
+    1 << 30
+)  # the piece of a group that is not cut. It comes after all others, and never travels
 
 
 class Segment(NamedTuple):
@@ -57,9 +64,6 @@ class Pieces:
     def nbytes(self) -> int:
         return self.deal.nbytes + (0 if self.order is None else self.order.nbytes)
 
-    def tokens(self, team: int) -> int:
-        return self.segments[team][-1].rows.stop if self.segments[team] else 0
-
 
 @dataclass(frozen=True, eq=False)
 class RingPlan:
@@ -76,17 +80,16 @@ class RingPlan:
         for queries, keys in itertools.product(
             self.queries.segments[team], self.keys.segments[other]
         ):
-            if queries.run == keys.run and (keys.piece <= queries.piece or not self.causal):
+            if queries.run != keys.run or (keys.piece == WHOLE and other != team):
+                continue
+            if keys.piece <= queries.piece or not self.causal:
                 yield Meeting(queries, keys, self.causal and keys.piece == queries.piece)
 
     def needed(self, team: int, other: int) -> int:
         """How many of the first keys of `other` travel to `team`."""
-        own, theirs = self.queries.segments[team], self.keys.segments[other]
-        if not own:
-            return 0
-        if self.causal and theirs and theirs[-1].piece > own[-1].piece:
-            return next(keys.row for keys in theirs if keys.piece > own[-1].piece)
-        return self.keys.tokens(other)
+        own = [queries.piece for queries in self.queries.segments[team] if queries.piece != WHOLE]
+        last = -1 if not own else own[-1] if self.causal else WHOLE - 1
+        return max((k.rows.stop for k in self.keys.segments[other] if k.piece <= last), default=0)
 
 
 def plan_ring(geometry: Geometry, teams: int) -> RingPlan:
@@ -116,20 +119,30 @@ def _cut(geometry: Geometry, grid: Grid, teams: int) -> Pieces:
     spans = (geometry.members(geometry.grid) if geometry.causal else members).sizes.clamp(min=1)
     place = members.entry - (members.sizes.cumsum(0) - members.sizes)[members.group]
     piece = (((place + 1) * pieces - 1) // spans[members.group]).clamp(max=pieces - 1)
-    deal = Deal.of(grid, torch.where(piece < teams, piece, pieces - 1 - piece), teams)
+    whole = (members.sizes < SHORTEST_CUT)[members.group] & (geometry.window is not None)
+    team_of = torch.where(whole, members.group % teams, torch.minimum(piece, 2 * teams - 1 - piece))
+    deal = Deal.of(grid, team_of, teams)
 
     runs = runs_of(members.sizes)
     lengths = [run.size for run in runs] if len(runs) > 1 else [int(spans[0])]
+    starts = list(itertools.accumulate((run.count for run in runs), initial=0))
+    cut = sum(run.size >= SHORTEST_CUT or geometry.window is None for run in runs)
 
     def segments(team: int) -> Iterator[Segment]:
         row = 0
         for own in (team, pieces - 1 - team)[: pieces // teams]:
-            for number, (run, span) in enumerate(zip(runs, lengths, strict=True)):
+            for number, (run, span) in enumerate(zip(runs[:cut], lengths, strict=False)):
                 first = span * own // pieces
                 end = run.size if own == pieces - 1 else min(run.size, span * (own + 1) // pieces)
                 if end > first:
                     yield Segment(row, run.count, end - first, first, number, own)
                     row += run.count * (end - first)
+        for number in range(cut, len(runs)):
+            start, size = starts[number], runs[number].size
+            count = len(range(start + (team - start) % teams, starts[number + 1], teams))
+            if count * size:
+                yield Segment(row, count, size, 0, number, WHOLE)
+                row += count * size
 
-    order = piece * grid.tokens + members.entry
+    order = piece.masked_fill(whole, WHOLE) * grid.tokens + members.entry
     return Pieces(deal, tuple(tuple(segments(team)) for team in range(teams)), order)

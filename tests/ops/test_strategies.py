@@ -105,7 +105,7 @@ def dropout_as_on_one_device(strategy, options, backend, replicated):
     [
         ("windows", {"window": (3, 2), "shift": (0, 1)}, (0, 0)),
         ("windows", {"window": (-1, 1)}, (0, 0)),
-        ("ring", {"window": (-1, 3)}, (0, 0)),
+        ("ring", {"window": (-1, 4)}, (0, 0)),  # one window is cut, and one is too short
         ("ring", {"bias": True}, (0, 0)),
         ("ring", {}, (2, 3)),
         ("heads2xring2", {"causal": True}, (0, 0)),
