@@ -4,13 +4,16 @@ OLDEST := .venv-oldest/bin
 # One rank per GPU, or two on the CPU.
 RANKS = $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count() or 2)")
 
-.PHONY: demo test test-slow test-install test-oldest lint audit gpu-report
+.PHONY: demo test test-more test-slow test-install test-oldest lint audit gpu-report
 
 demo: .venv/runtime
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node $(RANKS) examples/video_block.py
 
 test: .venv/dev
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile -m 'not slow and not more'
+
+test-more: .venv/dev
+	$(BIN)/pytest -q -n 2 --dist loadfile -m more
 
 test-slow: .venv/dev
 	$(BIN)/pytest -q -m slow

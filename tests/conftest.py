@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support import environment, ranks
+from tests.support import environment, quick, ranks
 
 environment.configure()
 
@@ -28,7 +28,10 @@ def pytest_addoption(parser):
     parser.addoption("--part", default="0/1", help="i/n: run every n-th test, from number i on")
 
 
+@pytest.hookimpl(tryfirst=True)  # before markers select
 def pytest_collection_modifyitems(config, items):
-    """Shares tests among processes where pytest-xdist cannot be installed."""
+    for item in quick.beyond(items):
+        item.add_marker(pytest.mark.more)
+    # Shares tests among processes where pytest-xdist cannot be installed.
     index, count = map(int, config.getoption("--part").split("/"))
     items[:] = items[index::count]
