@@ -38,6 +38,7 @@ T = TypeVar("T")
 
 TIMEOUT = datetime.timedelta(minutes=10)
 LATEST_ACKNOWLEDGEMENT = 0.25  # seconds; Linux holds one back for up to 0.2
+COUNTS = 5  # of bytes, at most
 
 
 @dataclass(frozen=True)
@@ -81,17 +82,24 @@ class Link:
         self.barrier()
 
     def bytes_sent(self, step: Step) -> int:
-        """By all ranks together during `step`, with TCP's headers and acknowledgements."""
+        """By all ranks together during `step`, with TCP's headers and acknowledgements.
+
+        On a busy machine TCP repeats a segment that a sleeping rank has not acknowledged. Such a
+        count is taken again.
+        """
         loopback = self._emulated("count bytes")
-        self._meet_silently()
-        time.sleep(LATEST_ACKNOWLEDGEMENT)
-        before = loopback.sent()
-        self._meet_silently()
-        step()
-        self._meet_silently()
-        after = loopback.sent()
-        self._meet_silently()
-        return round(self.largest(after - before))
+        for _ in range(COUNTS):
+            self._meet_silently()
+            time.sleep(LATEST_ACKNOWLEDGEMENT)
+            before = loopback.sent(), loopback.repeated()
+            self._meet_silently()
+            step()
+            self._meet_silently()
+            sent, repeated = loopback.sent() - before[0], loopback.repeated() - before[1]
+            self._meet_silently()
+            if not self.largest(repeated):
+                break
+        return round(self.largest(sent))
 
     def seconds(self, step: Step, calls: int = 1) -> float:
         """Wall time per call, from a common start until the slowest rank is done."""

@@ -74,6 +74,12 @@ class Loopback:
                 return int(counters.split()[8])
         raise LinkError("there is no loopback device")
 
+    def repeated(self) -> int:
+        """Segments that TCP has sent again so far."""
+        lines = Path("/proc/thread-self/net/snmp").read_text().splitlines()
+        names, values = (line.split() for line in lines if line.startswith("Tcp:"))
+        return int(values[names.index("RetransSegs")])
+
 
 def _find(name: str) -> str:
     # Without root, sbin is often not on the path.
