@@ -45,6 +45,11 @@ def report_failure(group_name: str, error: Exception, like: object) -> None:
         _exchange(group_name, (), {"failed": str(error), "kind": type(error).__name__}, like)
 
 
+def shape_around(shape: Sequence[int], dim: int) -> str:
+    """A shard's shape without its own length, which may differ between ranks: `[2, *, 64]`."""
+    return "[" + ", ".join("*" if axis == dim else str(n) for axis, n in enumerate(shape)) + "]"
+
+
 def _exchange(
     group_name: str, sizes: Sequence[int], call: dict[str, str], like: object
 ) -> tuple[list[list[int]], list[dict[str, str]]]:

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from seqfuse.comm.agreement import exchange_sizes, report_failure
+from seqfuse.comm.agreement import exchange_sizes, report_failure, shape_around
 from seqfuse.comm.group import Group, SequenceParallel, by_name, name_of, rank_and_size
 from seqfuse.comm.spread import Spread, is_dtensor
 from seqfuse.layout.shards import chunk_sizes
@@ -84,9 +84,8 @@ def all_reduce(x: Tensor, group: str) -> Tensor:
 def swap_shards(x: Tensor, scatter_dim: int, gather_dim: int, group: str) -> Tensor:
     """Send equal piece r of `scatter_dim` to rank r, and join the arrivals along `gather_dim`."""
     ranks = rank_and_size(group)[1]
-    pieces = x.unflatten(scatter_dim, (ranks, x.shape[scatter_dim] // ranks)).movedim(
-        scatter_dim, 0
-    )
+    pieces = x.unflatten(scatter_dim, (ranks, x.shape[scatter_dim] // ranks))
+    pieces = pieces.movedim(scatter_dim, 0)
     arrived: Tensor = all_to_all_rows(pieces, [1] * ranks, [1] * ranks, group, False)
     return arrived.movedim(0, gather_dim).flatten(gather_dim, gather_dim + 1).contiguous()
 
@@ -133,22 +132,7 @@ class ReduceForward(torch.autograd.Function):
         return grad, None
 
 
-class ReduceBackward(torch.autograd.Function):
-    """The identity. Backward sums the ranks' gradients and scales the sum."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: str, factor: float) -> Tensor:
-        ctx.group, ctx.factor = group, factor
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return all_reduce(grad * ctx.factor, ctx.group), None, None
-
-
-class ReduceBackwardTogether(torch.autograd.Function):
-    """The identity on several tensors. Backward sums and scales in one collective."""
-
+class _ReduceBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, group: str, factor: float, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.group, ctx.factor = group, factor
@@ -160,6 +144,17 @@ class ReduceBackwardTogether(torch.autograd.Function):
         flat = flat if ctx.factor == 1 else flat * ctx.factor
         sums = all_reduce(flat, ctx.group).flatten().split([grad.numel() for grad in grads])
         return None, None, *(s.view(g.shape).to(g.dtype) for s, g in zip(sums, grads, strict=True))
+
+
+def reduce_backward(values: Sequence[Any], group: str, factor: float = 1.0) -> list[Any]:
+    """The same values. Backward sums and scales the tensors' gradients, in one all-reduce."""
+    results = list(values)
+    learned = [i for i, t in enumerate(results) if isinstance(t, Tensor) and t.requires_grad]
+    if learned and torch.is_grad_enabled():
+        views = _ReduceBackward.apply(group, factor, *(results[i] for i in learned))
+        for i, view in zip(learned, views, strict=True):
+            results[i] = view
+    return results
 
 
 def split(x: Tensor, dim: int, group: Group = None, sizes: Sequence[int] | None = None) -> Tensor:
@@ -223,21 +218,6 @@ def _gather_dtensor(x: Tensor, dim: int, group: Group, sizes: Sequence[int] | No
     if sizes is not None and tuple(sizes) != own:
         raise ValueError(f"sizes must be the DTensor's {own}, got {sizes}")
     return gather(spread.local("x", x), dim, parallel.group, own)
-
-
-def shape_around(shape: Sequence[int], dim: int) -> str:
-    """A shard's shape without its own length, which may differ between ranks: `[2, *, 64]`."""
-    return "[" + ", ".join("*" if axis == dim else str(n) for axis, n in enumerate(shape)) + "]"
-
-
-def existing_group(group: Group) -> str:
-    """The name of `group`, which unlike the group itself can be copied and pickled."""
-    if not dist.is_initialized():
-        raise ValueError(
-            "there is no process group to shard over: call torch.distributed.init_process_group "
-            "(under torchrun) first"
-        )
-    return name_of(group)
 
 
 def checked_axis(x: Tensor, dim: int, name: str = "dim") -> int:

@@ -34,6 +34,16 @@ def name_of(group: Group) -> str:
     return WORLD if resolved is None else resolved.group_name
 
 
+def existing_group(group: Group) -> str:
+    """The name of `group`, which unlike the group itself can be copied and pickled."""
+    if not dist.is_initialized():
+        raise ValueError(
+            "there is no process group to shard over: call torch.distributed.init_process_group "
+            "(under torchrun) first"
+        )
+    return name_of(group)
+
+
 def by_name(name: str) -> dist.ProcessGroup:
     if not dist.is_initialized():
         raise ValueError(

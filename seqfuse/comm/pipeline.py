@@ -105,7 +105,6 @@ def schedule(trip: RoundTrip, overlap: bool = True) -> list[Step]:
 
 def circulate(circuit: Circuit, lane: int, overlap: bool) -> list[Step]:
     """The steps of `circuit`. Keys arrive one step ahead, and gradients are collected one late."""
-
     steps: list[Step] = [Compute(lane, "fill keys", circuit.fill)]
     lead, back = int(overlap), circuit.back
 

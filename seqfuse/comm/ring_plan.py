@@ -20,9 +20,8 @@ from seqfuse.layout.shards import Grid
 
 # In a shorter window, the rounding of its few partial results would show in the gradients.
 SHORTEST_CUT = 16
-WHOLE = (
-    1 << 30
-)  # the piece of a group that is not cut. It comes after all others, and never travels
+# The piece of a group that is not cut. It comes after all others, and never travels.
+WHOLE = 1 << 30
 
 
 class Segment(NamedTuple):

@@ -62,15 +62,10 @@ class Spread(NamedTuple):
 
     def local(self, name: str, x: Any) -> Tensor:
         """The shard of a tensor that must lie as this one does."""
-        like = self.like
-        if not is_dtensor(x) or (x.device_mesh, x.placements) != (
-            like.device_mesh,
-            like.placements,
-        ):
+        mesh, placements = self.like.device_mesh, self.like.placements
+        if not is_dtensor(x) or (x.device_mesh, x.placements) != (mesh, placements):
             got = x.placements if is_dtensor(x) else "no DTensor"
-            raise ValueError(
-                f"{name} must have the mesh and placements {like.placements}, got {got}"
-            )
+            raise ValueError(f"{name} must have the mesh and placements {placements}, got {got}")
         return x.to_local()
 
     def whole(self, name: str, x: Any, batched: bool = False) -> Any:

@@ -22,6 +22,11 @@ def capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def version(tensor: Tensor) -> int:
+    """Grows whenever `tensor` is changed in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def lasting(table: Tensor, device: torch.device) -> Tensor:
     """An int32 copy on `device`, fit to be cached.
 

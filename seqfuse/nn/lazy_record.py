@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqfuse.ops.split_backward import version
+from seqfuse.layout.cache import version
 
 _numbers = itertools.count()
 

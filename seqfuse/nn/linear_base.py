@@ -22,7 +22,7 @@ from seqfuse.nn.sharded_parameters import (
 )
 from seqfuse.ops import checks
 from seqfuse.ops.autocast import autocast
-from seqfuse.ops.linear_op import Plan, linear
+from seqfuse.ops.linear_op import LinearPlan, linear
 
 Initializer = Callable[..., object]
 
@@ -131,7 +131,7 @@ class LinearBase(nn.Module):
             raise ValueError("a weight whose gradient is deferred must be a leaf parameter")
         return x, weight
 
-    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan) -> Tensor:
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, plan: LinearPlan) -> Tensor:
         defers = self.defer_weight_grad and weight.requires_grad and torch.is_grad_enabled()
         return linear(x, weight, autocast(bias), plan, self.weight if defers else None)
 

@@ -14,7 +14,7 @@ from seqfuse.nn.children import is_ordinary, is_plain, refuse_dtensor_parameters
 from seqfuse.nn.multihead_checks import Inputs
 from seqfuse.nn.multihead_masks import as_bias
 from seqfuse.nn.multihead_nested import Result, through_padding
-from seqfuse.nn.multihead_shards import Shards
+from seqfuse.nn.multihead_shards import Lengths
 from seqfuse.ops import api, checks
 from seqfuse.ops.explicit import attention_with_weights, causal_mask
 
@@ -79,7 +79,9 @@ class MultiheadAttention(nn.MultiheadAttention):
             average_attn_weights: return `[N, L, S]` in place of `[N, num_heads, L, S]`.
             is_causal: says that `attn_mask` is the causal mask. Alone, it stands for that mask.
         """
-        call = Call(attn_mask, key_padding_mask, bool(need_weights), bool(is_causal), self.parallel)
+        call = Arguments(
+            attn_mask, key_padding_mask, bool(need_weights), bool(is_causal), self.parallel
+        )
         inputs = query, key, value
         if all(isinstance(x, Tensor) and x.is_nested for x in inputs):
             out, weights = _attend_nested(self, inputs, call)
@@ -109,7 +111,7 @@ def no_fast_path(module: nn.Module, arguments: tuple[object, ...]) -> None:
     """
 
 
-class Call(NamedTuple):
+class Arguments(NamedTuple):
     attn_mask: Tensor | None
     padding: Tensor | None
     need_weights: bool
@@ -148,7 +150,7 @@ class InProjection(NamedTuple):
         return tuple(F.linear(inputs[i], weights[i], biases[i]) for i in range(3))
 
 
-def _attend(module: MultiheadAttention, inputs: Inputs, call: Call) -> Result:
+def _attend(module: MultiheadAttention, inputs: Inputs, call: Arguments) -> Result:
     """`forward` on dense tensors, with the weights of every head."""
     query, key, value = inputs
     parallel, heads = call.parallel, module.num_heads
@@ -185,8 +187,9 @@ def _attend(module: MultiheadAttention, inputs: Inputs, call: Call) -> Result:
         "need_weights": call.need_weights,
         "is_causal": call.causal,
         "appended_keys": appended,
+        "dropout": dropout_p > 0,
+        "fused_projections": fused,
     }
-    agreed |= {"dropout": dropout_p > 0, "fused_projections": fused}
     shards = _shards(module, x, by_sample(key), call, batched, spelled_out, agreed)
     attn_mask, rows = call.attn_mask, None
     if spelled_out:
@@ -226,8 +229,8 @@ def _attend(module: MultiheadAttention, inputs: Inputs, call: Call) -> Result:
 
 
 def _checked(
-    module: MultiheadAttention, inputs: Inputs, call: Call, projection: InProjection
-) -> tuple[Call, float]:
+    module: MultiheadAttention, inputs: Inputs, call: Arguments, projection: InProjection
+) -> tuple[Arguments, float]:
     """The call with either `attn_mask` or `causal`, and the dropout probability."""
     query = inputs[0]
     multihead_checks.parallel(call.parallel)
@@ -244,17 +247,17 @@ def _shards(
     module: MultiheadAttention,
     query: Tensor,
     key: Tensor,
-    call: Call,
+    call: Arguments,
     batched: bool,
     needed: bool,
     agreed: dict[str, int],
-) -> Shards | None:
+) -> Lengths | None:
     """Every rank's lengths, with the masks checked against their sums."""
     masks, heads = (call.attn_mask, call.padding), module.num_heads
     if call.parallel is None:
         scores = query.shape[0], heads, query.shape[1], key.shape[1]
         multihead_checks.mask_shapes(*masks, scores, batched)
-        return Shards([query.shape[1]], [key.shape[1]], key.shape[1])
+        return Lengths([query.shape[1]], [key.shape[1]], key.shape[1])
     if needed or not torch.compiler.is_compiling():
         group = call.parallel.group_name
         return multihead_shards.exchange(query, key, masks, heads, batched, agreed, group)
@@ -269,7 +272,7 @@ def _shards(
 
 
 def _spell_out(
-    call: Call, query: Tensor, shards: Shards, parallel: SequenceParallel | None
+    call: Arguments, query: Tensor, shards: Lengths, parallel: SequenceParallel | None
 ) -> tuple[Tensor | None, Tensor | None]:
     """`attn_mask`, built if the call is causal, and the rows that it was cut to, if any."""
     mask, device = call.attn_mask, query.device
@@ -301,7 +304,7 @@ def _append(
     return torch.cat(parts, 1)
 
 
-def _attend_nested(module: MultiheadAttention, inputs: Inputs, call: Call) -> Result:
+def _attend_nested(module: MultiheadAttention, inputs: Inputs, call: Arguments) -> Result:
     masked = call.attn_mask is not None or call.padding is not None
     strided = all(x.layout == torch.strided for x in inputs)
     if masked or not strided or not module.batch_first or call.parallel is not None:
@@ -318,7 +321,7 @@ def _attend_nested(module: MultiheadAttention, inputs: Inputs, call: Call) -> Re
     return through_padding(attend, *inputs)
 
 
-def _attend_dtensors(module: MultiheadAttention, inputs: Inputs, call: Call) -> Result:
+def _attend_dtensors(module: MultiheadAttention, inputs: Inputs, call: Arguments) -> Result:
     refuse_dtensor_parameters(module)
     multihead_checks.parallel(call.parallel)
     query, key, value = inputs

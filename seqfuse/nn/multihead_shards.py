@@ -5,13 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from seqfuse.comm.agreement import exchange_sizes
-from seqfuse.comm.collectives import all_gather, shape_around
+from seqfuse.comm.agreement import exchange_sizes, shape_around
+from seqfuse.comm.collectives import all_gather
 from seqfuse.comm.group import rank_and_size
 from seqfuse.nn import multihead_checks
 
 
-class Shards(NamedTuple):
+class Lengths(NamedTuple):
     queries: list[int]  # each rank's length
     keys: list[int]
     all_keys: int  # their sum, which compiled code knows as one size
@@ -25,7 +25,7 @@ def exchange(
     batched: bool,
     options: dict[str, bool | int],
     group: str,
-) -> Shards:
+) -> Lengths:
     """Raises on every rank unless all make the same call, with masks for the whole sequence.
 
     Args:
@@ -46,10 +46,10 @@ def exchange(
             _promise(all_keys >= 2)  # Inductor's matmul must know whether a size is 1
         else:
             all_keys = mask.shape[-1]
-    return Shards(queries, keys, all_keys)
+    return Lengths(queries, keys, all_keys)
 
 
-def gather_keys(q: Tensor, k: Tensor, v: Tensor, shards: Shards, group: str) -> tuple[Tensor, ...]:
+def gather_keys(q: Tensor, k: Tensor, v: Tensor, shards: Lengths, group: str) -> tuple[Tensor, ...]:
     """q as it is, and the whole of k and v, from shards `[N, length, channels]`."""
     both = torch.stack([k, v])
     if not torch.compiler.is_compiling():

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from seqfuse.comm import collectives
 from seqfuse.comm.agreement import report_failure
-from seqfuse.comm.group import Group, rank_and_size
+from seqfuse.comm.group import Group, existing_group, rank_and_size
 from seqfuse.layout.rope import Device
 from seqfuse.layout.shards import chunk_sizes
 from seqfuse.nn.linear_base import LinearBase, Source
 from seqfuse.nn.sharded_parameters import Sharding
 from seqfuse.ops import checks
-from seqfuse.ops.linear_op import Plan, gathered_sizes
+from seqfuse.ops.linear_op import LinearPlan, gathered_sizes
 
 
 class ParallelLinear(LinearBase):
@@ -48,7 +48,7 @@ class ParallelLinear(LinearBase):
             raise ValueError("sequence_dim must not be -1, which is the axis of the features")
         if chunks is not None:
             checks.positive_int("chunks", chunks)
-        self.group_name = collectives.existing_group(group)
+        self.group_name = existing_group(group)
         self.sequence_dim, self.chunks = sequence_dim, chunks
         ranks, sharded = rank_and_size(self.group_name)[1], features[1 - self.SHARDED]
         if sharded % ranks:
@@ -100,10 +100,10 @@ class ParallelLinear(LinearBase):
         dim: int = 0,
         sizes: Sequence[int] | None = None,
         verify: bool = False,
-    ) -> Plan:
+    ) -> LinearPlan:
         if len(self.feature_sizes) == 1:
-            return Plan()
-        return Plan(collective, self.group_name, dim, sizes, self.chunks, self.ring, verify)
+            return LinearPlan()
+        return LinearPlan(collective, self.group_name, dim, sizes, self.chunks, self.ring, verify)
 
     def _checked_sizes(self, shard_sizes: Sequence[int]) -> tuple[int, ...]:
         sizes = collectives.checked_sizes(shard_sizes, len(self.feature_sizes), "shard_sizes")

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from seqfuse.comm import collectives
-from seqfuse.comm.group import Group, rank_and_size
+from seqfuse.comm.group import Group, existing_group, rank_and_size
 from seqfuse.comm.heads_plan import heads_on_rank
 from seqfuse.nn import tensor_parallel_checks
 from seqfuse.nn.lazy import LazyInitContext
 from seqfuse.nn.sharded_parameters import Sharding, check_parameter, shard_in_place
 from seqfuse.ops import api, checks
 from seqfuse.ops.autocast import autocast
-from seqfuse.ops.linear_op import Plan, linear
+from seqfuse.ops.linear_op import LinearPlan, linear
 
 
 class TensorParallelAttention(nn.Module):
@@ -36,7 +36,7 @@ class TensorParallelAttention(nn.Module):
         self._kinds = tensor_parallel_checks.diffusers_classes()
         attention = tensor_parallel_checks.supported(module, self._kinds)
         self.head_dim = tensor_parallel_checks.head_size(attention)
-        self.group_name, self.chunks = collectives.existing_group(group), chunks
+        self.group_name, self.chunks = existing_group(group), chunks
         self.heads: int = attention.heads
         rank, ranks = rank_and_size(self.group_name)
         counts = [heads_on_rank(self.heads, other, ranks) for other in range(ranks)]
@@ -127,9 +127,13 @@ class TensorParallelAttention(nn.Module):
         weight, bias = autocast(layer.weight), autocast(layer.bias)
         alone = rank_and_size(self.group_name)[1] == 1
         if type(dropout) is nn.Dropout and not (dropout.training and dropout.p > 0):
-            plan = Plan() if alone else Plan("all_reduce", self.group_name, chunks=self.chunks)
+            plan = (
+                LinearPlan()
+                if alone
+                else LinearPlan("all_reduce", self.group_name, chunks=self.chunks)
+            )
             return linear(attended, weight, bias, plan)
-        partial = dropout(linear(attended, weight, None, Plan()))
+        partial = dropout(linear(attended, weight, None, LinearPlan()))
         y = collectives.ReduceForward.apply(partial, self.group_name)
         return y if bias is None else y + bias
 
@@ -143,13 +147,7 @@ def _normed(norm: nn.Module | None, parameters: dict[str, Tensor], x: Tensor) ->
 
 def _shared(tensors: list[Any], group: str) -> list[Any]:
     """Replicated tensors, or None, that this rank's heads read. Backward sums over the ranks."""
-    learned = [i for i, t in enumerate(tensors) if t is not None and t.requires_grad]
-    if not learned or not torch.is_grad_enabled():
-        return tensors
-    # Apart, B and W each run their own sums. Inductor could order those differently on each rank.
-    shared = list(tensors)
-    for batch in [learned] if torch.compiler.is_compiling() else [[i] for i in learned]:
-        views = collectives.ReduceBackwardTogether.apply(group, 1.0, *(tensors[i] for i in batch))
-        for i, view in zip(batch, views, strict=True):
-            shared[i] = view
-    return shared
+    if torch.compiler.is_compiling():  # Inductor could order separate sums differently on each rank
+        return collectives.reduce_backward(tensors, group)
+    # Apart, so that B and W each run only their own.
+    return [collectives.reduce_backward([tensor], group)[0] for tensor in tensors]

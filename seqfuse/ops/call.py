@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from seqfuse.comm.agreement import exchange_sizes, report_failure
-from seqfuse.comm.collectives import shape_around
+from seqfuse.comm.agreement import exchange_sizes, report_failure, shape_around
 from seqfuse.comm.cost import Plan, plan_for
 from seqfuse.comm.geometry import Geometry
 from seqfuse.comm.group import by_name
@@ -29,9 +28,8 @@ MOST_TOKENS = 2**31 - 1024  # rows are numbered in int32, up to the end of a til
 # These may differ between ranks. All other options must not.
 LOCAL_OPTIONS = ("backend", "save", "group")
 
-Sizes = tuple[
-    tuple[int, ...], tuple[int, ...]
-]  # each rank's length of the queries, and of the keys
+# Each rank's length of the queries, and of the keys.
+Sizes = tuple[tuple[int, ...], tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -209,10 +207,8 @@ def by_token(tensor: Tensor, trailing: int) -> Tensor:
 
 def _whole(shard: tuple[int, ...], options: Options, sizes: tuple[int, ...]) -> Grid:
     """Replicated tokens count as part of the first and the last rank's shard."""
-    axis, sizes = (
-        options.dim - 1,
-        (sizes[0] + options.front, *sizes[1:-1], sizes[-1] + options.back),
-    )
+    axis = options.dim - 1
+    sizes = sizes[0] + options.front, *sizes[1:-1], sizes[-1] + options.back
     return Grid((*shard[:axis], sum(sizes), *shard[axis + 1 :]), axis, sizes)
 
 

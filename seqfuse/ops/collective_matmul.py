@@ -23,7 +23,7 @@ LONG_RUN = 256
 Meanwhile = Callable[[], object] | None
 
 
-class Layer(NamedTuple):
+class Affine(NamedTuple):
     weight: Tensor
     bias: Tensor | None
 
@@ -46,7 +46,7 @@ class Layer(NamedTuple):
             torch.addmm(self.bias, x, self.weight.T, out=out)
 
 
-class Ranks:
+class CollectiveMatmul:
     """Runs the schedules on one group.
 
     Args:
@@ -58,7 +58,7 @@ class Ranks:
         self.rank, self.size = self.group.rank(), self.group.size()
 
     def gather_matmul(
-        self, x: Tensor, layer: Layer, rows: Sequence[int], whole: Tensor, y: Tensor
+        self, x: Tensor, layer: Affine, rows: Sequence[int], whole: Tensor, y: Tensor
     ) -> None:
         """`whole` gets every rank's `x`, and `y` the layer's result on that."""
         shards, count = _ranges(rows), self._pieces(whole.nbytes, max(rows))
@@ -87,7 +87,7 @@ class Ranks:
             self._run([*starts, _compute("own matmul", use, x, own), *arrivals], x)
 
     def matmul_scatter(
-        self, x: Tensor, layer: Layer, rows: Sequence[int], y: Tensor, meanwhile: Meanwhile = None
+        self, x: Tensor, layer: Affine, rows: Sequence[int], y: Tensor, meanwhile: Meanwhile = None
     ) -> None:
         """`y` gets this rank's rows of the sum of the ranks' results, with one bias."""
         shards = _ranges(rows)
@@ -110,7 +110,7 @@ class Ranks:
         self._run([*starts, own, *_optional(meanwhile), *arrivals], x)
 
     def matmul_all_reduce(
-        self, x: Tensor, layer: Layer, y: Tensor, meanwhile: Meanwhile = None
+        self, x: Tensor, layer: Affine, y: Tensor, meanwhile: Meanwhile = None
     ) -> None:
         """`y[1, rows, out]` gets the sum of the ranks' results and one bias, equal to the bit.
 
@@ -141,7 +141,7 @@ class Ranks:
         self._run([*steps, *_optional(meanwhile), *finish, *waits], x)
 
     def ring_gather_matmul(
-        self, x: Tensor, layer: Layer, rows: Sequence[int], whole: Tensor, y: Tensor
+        self, x: Tensor, layer: Affine, rows: Sequence[int], whole: Tensor, y: Tensor
     ) -> None:
         """`gather_matmul`, with each shard multiplied while it travels on to the next rank."""
         order = [_ranges(rows)[(self.rank - hop) % self.size] for hop in range(self.size)]
@@ -156,7 +156,7 @@ class Ranks:
             steps += work if last else self._passing_on(hop, shard, held[hop + 1], work)
         self._run(steps, x)
 
-    def ring_matmul_scatter(self, x: Tensor, layer: Layer, rows: Sequence[int], y: Tensor) -> None:
+    def ring_matmul_scatter(self, x: Tensor, layer: Affine, rows: Sequence[int], y: Tensor) -> None:
         """`matmul_scatter`, with each shard's sum growing as it travels towards its owner."""
         order = [_ranges(rows)[(self.rank - 1 - hop) % self.size] for hop in range(self.size)]
         lengths = [shard.stop - shard.start for shard in order]

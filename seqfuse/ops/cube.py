@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from seqfuse.comm import collectives
-from seqfuse.comm.group import rank_and_size
+from seqfuse.comm.group import existing_group, rank_and_size
 from seqfuse.ops import checks
 from seqfuse.ops.autocast import autocast, without_autocast
 from seqfuse.ops.layer_gradients import as_rows
@@ -25,7 +25,7 @@ AXES = ("output", "input", "weight")  # rank = weight + depth·input + depth²·
 def cube_mesh(depth: int) -> DeviceMesh:
     """The world as a mesh with the axes `AXES`. Every rank must call it."""
     checks.positive_int("depth", depth)
-    collectives.existing_group(None)
+    existing_group(None)
     if dist.get_world_size() != depth**3:
         raise ValueError(
             f"depth {depth} needs {depth**3} ranks, but the world has {dist.get_world_size()}"

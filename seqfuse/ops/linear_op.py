@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from seqfuse.comm.agreement import exchange_sizes
-from seqfuse.comm.collectives import shape_around
+from seqfuse.comm.agreement import exchange_sizes, shape_around
 from seqfuse.comm.group import WORLD, rank_and_size
 from seqfuse.comm.links import link_setting
 from seqfuse.ops.autocast import without_autocast
-from seqfuse.ops.collective_matmul import Layer, Meanwhile, Ranks
+from seqfuse.ops.collective_matmul import Affine, CollectiveMatmul, Meanwhile
 from seqfuse.ops.layer_gradients import as_rows, bias_gradient, weight_gradient
 from seqfuse.ops.split_backward import Asked, Gradient, Later, split_backward
 from seqfuse.ops.weight_grad_store import WeightGradStore
@@ -30,7 +29,7 @@ ADJOINT = {
 }
 
 
-class Plan(NamedTuple):
+class LinearPlan(NamedTuple):
     """How a linear layer communicates. The default is not at all."""
 
     collective: str = "local"
@@ -41,8 +40,8 @@ class Plan(NamedTuple):
     ring: bool = False  # in forward
     verify: bool = False  # that the ranks' inputs have one shape
 
-    def reversed(self) -> "Plan":
-        return Plan(ADJOINT[self.collective], self.group, self.dim, self.sizes, self.chunks)
+    def reversed(self) -> "LinearPlan":
+        return LinearPlan(ADJOINT[self.collective], self.group, self.dim, self.sizes, self.chunks)
 
 
 PLAN_SCHEMA = (
@@ -51,7 +50,7 @@ PLAN_SCHEMA = (
 
 
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan, deferred: Tensor | None = None
+    x: Tensor, weight: Tensor, bias: Tensor | None, plan: LinearPlan, deferred: Tensor | None = None
 ) -> Tensor:
     """`x·weightᵀ + bias` under `plan`, on checked operands of one dtype.
 
@@ -78,7 +77,7 @@ def gathered_sizes(x: Tensor, dim: int, group: str, equal: bool = False) -> tupl
     return exchange_sizes(group, [x.shape[dim]], call, x)[0]
 
 
-def _outputs(x: Tensor, features: int, plan: Plan) -> tuple[Tensor, Tensor]:
+def _outputs(x: Tensor, features: int, plan: LinearPlan) -> tuple[Tensor, Tensor]:
     """Room for the result, and for the gathered `x` if there is one."""
     shape = list(x.shape[:-1])
     if plan.sizes is not None:
@@ -89,14 +88,16 @@ def _outputs(x: Tensor, features: int, plan: Plan) -> tuple[Tensor, Tensor]:
 
 
 def _product(
-    x: Tensor, layer: Layer, plan: Plan, meanwhile: Meanwhile = None
+    x: Tensor, layer: Affine, plan: LinearPlan, meanwhile: Meanwhile = None
 ) -> tuple[Tensor, Tensor]:
     """`_outputs`, filled. `meanwhile` hides the reduction of a plan that has one."""
     y, whole = _outputs(x, layer.weight.shape[0], plan)
     if plan.sizes is None:
         source, target = as_rows(x)[None], as_rows(y)[None]
         if plan.collective == "all_reduce":
-            Ranks(plan.group, plan.chunks).matmul_all_reduce(source, layer, target, meanwhile)
+            CollectiveMatmul(plan.group, plan.chunks).matmul_all_reduce(
+                source, layer, target, meanwhile
+            )
         else:
             layer.apply(source.contiguous(), target)
         return y, whole
@@ -104,7 +105,7 @@ def _product(
     def folded(t: Tensor) -> Tensor:
         return t.reshape(t.shape[: plan.dim].numel(), t.shape[plan.dim : -1].numel(), t.shape[-1])
 
-    ranks, source = Ranks(plan.group, plan.chunks), folded(x).contiguous()
+    ranks, source = CollectiveMatmul(plan.group, plan.chunks), folded(x).contiguous()
     rows = [size * math.prod(x.shape[plan.dim + 1 : -1]) for size in plan.sizes]
     if plan.collective == "gather":
         gather = ranks.ring_gather_matmul if plan.ring else ranks.gather_matmul
@@ -119,18 +120,18 @@ def _product(
 def _run_forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, *fields: Any
 ) -> tuple[Tensor, Tensor]:
-    plan = Plan(*fields)
+    plan = LinearPlan(*fields)
     if plan.verify:
         gathered_sizes(x, plan.dim, plan.group, equal=True)
     with without_autocast(x):
-        return _product(x, Layer(weight, bias), plan)
+        return _product(x, Affine(weight, bias), plan)
 
 
 def _run_backward(
     dy: Tensor, x: Tensor | None, weight: Tensor, wanted: Sequence[bool], *fields: Any
 ) -> tuple[Tensor, ...]:
     """The gradients of x, the weight and the bias, empty unless `wanted`; then the gathered dy."""
-    plan, dy = Plan(*fields), dy.contiguous()
+    plan, dy = LinearPlan(*fields), dy.contiguous()
     dx, dweight, dbias, whole = (dy.new_empty(0) for _ in range(4))
 
     def parameters() -> None:
@@ -144,9 +145,9 @@ def _run_backward(
     hides = wanted[0] and plan.collective in ("scatter", "all_reduce")
     with without_autocast(dy):
         if wanted[0]:
-            dx, whole = _product(dy, Layer(weight.T, None), plan, parameters if hides else None)
+            dx, whole = _product(dy, Affine(weight.T, None), plan, parameters if hides else None)
         elif plan.collective == "gather":
-            whole = _product(dy, Layer(weight.T[:0], None), plan)[1]
+            whole = _product(dy, Affine(weight.T[:0], None), plan)[1]
         if not hides:
             parameters()
     return dx, dweight, dbias, whole
@@ -155,14 +156,14 @@ def _run_backward(
 def _fake_backward(
     dy: Tensor, x: Tensor | None, weight: Tensor, wanted: Sequence[bool], *fields: Any
 ) -> tuple[Tensor, ...]:
-    dx, whole = _outputs(dy, weight.shape[1], Plan(*fields))
+    dx, whole = _outputs(dy, weight.shape[1], LinearPlan(*fields))
     shapes = zip((dx.shape, weight.shape, weight.shape[:1]), wanted, strict=True)
     return *(dy.new_empty(shape if want else (0,)) for shape, want in shapes), whole
 
 
 def _remember(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     x, weight, _, *fields = inputs
-    ctx.plan, ctx.deferred = Plan(*fields), None
+    ctx.plan, ctx.deferred = LinearPlan(*fields), None
     whole = output[1] if ctx.plan.collective == "gather" else x
     ctx.save_for_backward(whole if ctx.needs_input_grad[1] else None, weight)
     ctx.mark_non_differentiable(output[1])
@@ -215,7 +216,9 @@ _forward_op = torch.library.custom_op(
     schema=f"(Tensor x, Tensor weight, Tensor? bias, {PLAN_SCHEMA}) -> (Tensor, Tensor)",
     tags=(torch.Tag.cudagraph_unsafe,),
 )
-_forward_op.register_fake(lambda x, weight, bias, *plan: _outputs(x, weight.shape[0], Plan(*plan)))
+_forward_op.register_fake(
+    lambda x, weight, bias, *plan: _outputs(x, weight.shape[0], LinearPlan(*plan))
+)
 _forward_op.register_autograd(_backward, setup_context=_remember)
 _backward_op = torch.library.custom_op(
     "seqfuse::parallel_linear_backward",

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from seqfuse.layout.cache import version
 from seqfuse.ops.autocast import without_autocast
 
 
@@ -112,8 +113,3 @@ def _will_run(node: torch.autograd.graph.Node) -> bool:
 
 def _graph_is_kept() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
-
-
-def version(tensor: Tensor) -> int:
-    """Grows whenever `tensor` is changed in place."""
-    return 0 if tensor.is_inference() else tensor._version

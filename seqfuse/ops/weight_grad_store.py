@@ -7,10 +7,10 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from seqfuse.layout.cache import version
 from seqfuse.ops import checks
 from seqfuse.ops.autocast import without_autocast
 from seqfuse.ops.layer_gradients import as_rows
-from seqfuse.ops.split_backward import version
 
 
 class _Work(NamedTuple):

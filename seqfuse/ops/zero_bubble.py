@@ -171,10 +171,8 @@ def _checked(loss: Tensor, model: nn.Module) -> list[nn.Parameter]:
     if loss.grad_fn is None:
         raise ValueError("loss has no graph: compute it with gradients enabled")
     for module in model.modules():  # known by name, since importing those classes loads Dynamo
-        if {kind.__name__ for kind in type(module).__mro__} & {
-            "FSDPModule",
-            "FullyShardedDataParallel",
-        }:
+        kinds = {kind.__name__ for kind in type(module).__mro__}
+        if kinds & {"FSDPModule", "FullyShardedDataParallel"}:
             raise TypeError(
                 "model is sharded by FSDP, which runs on other parameters than it shows: use a "
                 "zero-bubble schedule of torch.distributed.pipelining"

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import seqfuse
-from seqfuse.comm.collectives import ReduceBackward
+from seqfuse.comm.collectives import reduce_backward
 from seqfuse.comm.group import WORLD
 from seqfuse.ops.backends import selection
 from seqfuse.tools import reference
@@ -68,10 +68,8 @@ def run(dtype: torch.dtype) -> bool:
             say(f"{backend:8}{case.name:17}{row}  {'ok' if share <= 1 else 'FAILED'}", flush=True)
             passed &= share <= 1
     if dist.is_initialized() and dist.get_world_size() > 1:
-        say(
-            "\nStrategies: " + ", ".join(f"{c.strategy} for {c.name!r}" for c in cases(False)),
-            end="",
-        )
+        strategies = ", ".join(f"{case.strategy} for {case.name!r}" for case in cases(False))
+        say(f"\nStrategies: {strategies}", end="")
     say("\nThe limit is twice plain PyTorch's error against float64, plus a rounding floor.")
     if dist.is_initialized():
         dist.barrier()  # gloo may abort at exit if its last collective is still being torn down
@@ -126,7 +124,7 @@ def _sharded(x: Tensor, strategy: str, **arguments: Any) -> Tensor:
     """The layer on shards of the first grid axis, with the weights' gradients averaged."""
     for name, value in arguments.items():
         if isinstance(value, Tensor):
-            averaged = ReduceBackward.apply(value.float(), WORLD, 1 / dist.get_world_size())
+            (averaged,) = reduce_backward([value.float()], WORLD, 1 / dist.get_world_size())
             arguments[name] = averaged.to(value.dtype)
     parallel = seqfuse.SequenceParallel(strategy=strategy, chunks=2)
     return seqfuse.gather(

@@ -192,7 +192,7 @@ def ops():
     x, weight, bias = (torch.randn(s, requires_grad=True) for s in [(3, 4, 5), (6, 5), (6,)])
     for collective in linear_op.ADJOINT:
         sizes = {"gather": (4, 4), "scatter": (3, 1)}.get(collective)
-        plan = linear_op.Plan(collective, dim=1, sizes=sizes)
+        plan = linear_op.LinearPlan(collective, dim=1, sizes=sizes)
         checks = "test_schema", "test_faketensor", "test_autograd_registration"
         strided = x.detach().transpose(0, 1).contiguous().transpose(0, 1).requires_grad_()
         op = torch.ops.seqfuse.parallel_linear.default

@@ -7,15 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from seqfuse.comm.collectives import existing_group
-from seqfuse.comm.group import Group, by_name, rank_and_size
+from seqfuse.comm.group import Group, by_name, existing_group, rank_and_size
 from seqfuse.layout.rope import Device
 from seqfuse.nn.lazy import LazyInitContext
 from seqfuse.nn.linear_base import Initializer, LinearBase, Source
 from seqfuse.nn.parallel_linear import ColumnParallelLinear, ParallelLinear, RowParallelLinear
 from seqfuse.nn.sharded_parameters import sum_gradient_over
 from seqfuse.ops import checks
-from seqfuse.ops.linear_op import Plan
+from seqfuse.ops.linear_op import LinearPlan
 
 SHARDING_MODES = ("split_gather", "ring")
 MODES = (None, *SHARDING_MODES, "all_to_all", "ring_attn")
@@ -229,4 +228,4 @@ class LinearWithGradAccum(_Linear):
 
     def forward(self, input_: Tensor) -> Output:
         x, weight = self._checked(input_, self.in_features)
-        return self._output(self._linear(x, weight, self._added_bias, Plan()))
+        return self._output(self._linear(x, weight, self._added_bias, LinearPlan()))

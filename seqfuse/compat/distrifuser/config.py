@@ -2,7 +2,7 @@
 
 import torch.distributed as dist
 
-from seqfuse.comm.collectives import existing_group
+from seqfuse.comm.group import existing_group
 from seqfuse.ops import checks
 
 
@@ -16,10 +16,8 @@ class DistriConfig:
         checks.flag("do_classifier_free_guidance", do_classifier_free_guidance)
         checks.flag("split_batch", split_batch)
         existing_group(None)
-        self.do_classifier_free_guidance, self.split_batch = (
-            do_classifier_free_guidance,
-            split_batch,
-        )
+        self.do_classifier_free_guidance = do_classifier_free_guidance
+        self.split_batch = split_batch
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self.n_device_per_batch = self.world_size
         self.batch_group: dist.ProcessGroup | None = None  # the world

@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from seqfuse.comm.agreement import exchange_sizes
-from seqfuse.comm.collectives import shape_around
+from seqfuse.comm.agreement import exchange_sizes, shape_around
 from seqfuse.comm.group import SequenceParallel, rank_and_size
 from seqfuse.compat.opensora.communication import current_parallel
 from seqfuse.compat.opensora.positions import Positions, positions

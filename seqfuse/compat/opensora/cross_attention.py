@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from seqfuse.comm.collectives import ReduceBackward
+from seqfuse.comm.collectives import reduce_backward
 from seqfuse.comm.group import rank_and_size
 from seqfuse.compat.opensora.communication import current_parallel
 from seqfuse.nn.cross_attention import CrossAttention
@@ -39,7 +39,7 @@ class SeqParallelMultiHeadCrossAttention(MultiHeadCrossAttention):
     ) -> Tensor:
         parallel = current_parallel()
         checks.tokens("cond", cond, self.context_dim)
-        if parallel is not None and cond.requires_grad:
+        if parallel is not None:
             group = parallel.group_name
-            cond = ReduceBackward.apply(cond, group, 1 / rank_and_size(group)[1])
+            (cond,) = reduce_backward([cond], group, 1 / rank_and_size(group)[1])
         return super().forward(x, cond, mask)

@@ -66,11 +66,9 @@ class Positions(NamedTuple):
     def _places(self, part: Part, device: torch.device) -> Tensor:
         place = torch.zeros((1,) * len(self.grid), dtype=torch.float32, device=device)
         for axis in part.axes:
-            along = (torch.arange(self.grid[axis], device=device) + self.fronts[axis]) % self.sizes[
-                axis
-            ]
+            along = torch.arange(self.grid[axis], device=device) + self.fronts[axis]
             shape = [self.grid[axis] if other == axis else 1 for other in range(len(self.grid))]
-            place = place * self.sizes[axis] + along.view(shape)
+            place = place * self.sizes[axis] + along.view(shape) % self.sizes[axis]
         return place / self.scale if part.scaled and self.scale is not None else place
 
     def _call(self, rope: Callable[..., Tensor], x: Tensor, part: Part, offset: int) -> Tensor:

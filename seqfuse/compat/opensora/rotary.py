@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from seqfuse.layout.cache import version
 from seqfuse.layout.rope import Rope, frequencies
-from seqfuse.ops.split_backward import version
 
 THETA = 10000.0
 BF16_ROUNDING = 2.0**-8

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from seqfuse.comm.agreement import exchange_sizes
-from seqfuse.comm.collectives import ReduceBackwardTogether
+from seqfuse.comm.collectives import reduce_backward
 from seqfuse.comm.group import rank_and_size
 from seqfuse.integrations.diffusers.adapter import Inputs
 from seqfuse.nn.lazy import really
@@ -34,11 +34,8 @@ def compared(inputs: Inputs, checked: Tensor, group: str) -> Inputs:
 
 def with_whole_gradients(inputs: Inputs, group: str) -> Inputs:
     """The same values. Backward averages their gradients over the ranks, in one exchange."""
-    learned = {name: t for name, t in inputs.items() if isinstance(t, Tensor) and t.requires_grad}
-    if not learned or not torch.is_grad_enabled():
-        return inputs
-    views = ReduceBackwardTogether.apply(group, 1 / rank_and_size(group)[1], *learned.values())
-    return {**inputs, **dict(zip(learned, views, strict=True))}
+    values = reduce_backward(list(inputs.values()), group, 1 / rank_and_size(group)[1])
+    return dict(zip(inputs, values, strict=True))
 
 
 def _tensors(value: object, name: str) -> dict[str, Tensor]:

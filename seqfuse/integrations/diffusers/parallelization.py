@@ -11,8 +11,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from seqfuse.comm.collectives import existing_group
-from seqfuse.comm.group import SequenceParallel, rank_and_size, team_size
+from seqfuse.comm.group import SequenceParallel, existing_group, rank_and_size, team_size
 from seqfuse.integrations.diffusers import inputs as whole
 from seqfuse.integrations.diffusers.adapter import Adapter, Inputs, Parts, known
 from seqfuse.ops import checks

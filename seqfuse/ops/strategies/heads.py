@@ -202,17 +202,13 @@ class Heads(Exchanging):
 
     def _wires(self, kept: Kept) -> tuple[list[Wire], list[Wire]]:
         """Over `kept`: the packed QKV or q, k and v; then the output and the statistics."""
-        query, key = (
-            (self.route, 1, self.sharing * self.head_dim),
-            (self.key_route, 1, self.head_dim),
-        )
+        query = self.route, 1, self.sharing * self.head_dim
+        key = self.key_route, 1, self.head_dim
         layouts = [(self.route, 3, self.head_dim)] if self.call.shapes.widths else [query, key, key]
         pieces = zip([*layouts, query], kept.stash.split(self.stash), strict=False)
         *inputs, out = (Wire(*layout, storage) for layout, storage in pieces)
-        return inputs, [
-            out,
-            *(Wire(self.route, 1, self.sharing, s) for s in kept.stats.split(self.stats)),
-        ]
+        stats = [Wire(self.route, 1, self.sharing, s) for s in kept.stats.split(self.stats)]
+        return inputs, [out, *stats]
 
     def _attended(self, x: Tensor, kept: Kept) -> Tensor:
         """Attention's output for this rank's own tokens."""

@@ -189,10 +189,8 @@ class RingBackward(Ring):
             self._work(_halves(self._meetings(0))[1], 0, self.dpair)
 
         def finish() -> None:
-            dq, (dk, dv) = (
-                self.queries.unsorted(self.dq),
-                map(self.keys.unsorted, _k_and_v(self.dpair)),
-            )
+            dq = self.queries.unsorted(self.dq)
+            dk, dv = map(self.keys.unsorted, _k_and_v(self.dpair))
             if self.transforms:
                 self.backend.transform_backward(*self.inputs[:2], dq, dk, self.spec, sums)
             for grad, total in zip(grads, (dq, dk, dv), strict=True):
