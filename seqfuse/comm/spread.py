@@ -15,6 +15,15 @@ def is_dtensor(value: object) -> bool:
     return type(value).__name__ == "DTensor"
 
 
+def spread_like(whole: Tensor, like: Any) -> Tensor:
+    """`whole`, which every rank holds, with the placements of `like` if that is a DTensor."""
+    if not is_dtensor(like):
+        return whole
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
+
+
 class Spread(NamedTuple):
     """How a DTensor lies on its mesh. Axis 0 is the batch, and the grid's axes follow."""
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from seqfuse.comm.agreement import exchange_sizes
 from seqfuse.comm.group import rank_and_size
+from seqfuse.comm.spread import is_dtensor, spread_like
 from seqfuse.layout.rope import Device
 from seqfuse.nn.lazy import really
 from seqfuse.nn.lazy_record import draw_seed, seeded
@@ -158,7 +159,9 @@ class LinearBase(nn.Module):
         for name, sharding in self._shardings.items():
             # `keep_vars` asks for the parameters themselves, as tracers do.
             if sharding is not None and prefix + name in destination and not keep_vars:
-                destination[prefix + name] = sharding.join(destination[prefix + name])
+                value = destination[prefix + name]
+                value = value.full_tensor() if is_dtensor(value) else value  # under FSDP2
+                destination[prefix + name] = sharding.join(value)
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *rest: Any) -> None:
         shards, errors = dict(state_dict), []
@@ -176,7 +179,7 @@ class LinearBase(nn.Module):
                     f"{shapes[name]}, got {tuple(value.shape)}"
                 )
             elif sharding is not None:
-                shards[prefix + name] = sharding.cut(value)
+                shards[prefix + name] = spread_like(sharding.cut(value), getattr(self, name))
         if errors:
             rest[-1].extend(errors)
             return

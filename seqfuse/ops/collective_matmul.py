@@ -5,6 +5,7 @@ All compute runs on the caller's stream.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -58,16 +59,13 @@ class CollectiveMatmul:
         self.rank, self.size = self.group.rank(), self.group.size()
 
     def gather_matmul(
-        self, x: Tensor, layer: Affine, rows: Sequence[int], whole: Tensor, y: Tensor
+        self, x: Tensor, layer: Affine, rows: Sequence[int], whole: Tensor | None, y: Tensor
     ) -> None:
-        """`whole` gets every rank's `x`, and `y` the layer's result on that."""
-        shards, count = _ranges(rows), self._pieces(whole.nbytes, max(rows))
-        own = shards[self.rank]
+        """`y` gets the layer's result on every rank's `x`, and `whole`, if given, those."""
+        shards, shape = _ranges(rows), (x.shape[0], sum(rows), x.shape[2])
+        own, count = shards[self.rank], self._pieces(math.prod(shape) * x.itemsize, max(rows))
 
-        def use(arrived: Tensor, where: slice) -> None:
-            whole[:, where] = arrived
-            layer.apply(arrived, y[:, where])
-
+        use = partial(_use_shard, layer, whole, y)
         starts: list[Step] = []
         arrivals: list[Step] = []
         for chunk in range(count):
@@ -80,6 +78,7 @@ class CollectiveMatmul:
             arrivals.append(Wait(0, f"gather {chunk}", exchange))
             arrivals += [_compute("matmul", use, *p) for p in zip(inbox.parts, places, strict=True)]
         if self.chunks == 1:  # nothing is hidden, so one large matmul is best
+            whole = x.new_empty(shape) if whole is None else whole
             placed = zip((x, *inbox.parts), (own, *places), strict=True)
             copies = [_compute("copy", whole[:, where].copy_, part) for part, where in placed]
             self._run([*starts, *copies, _compute("matmul", layer.apply, whole, y)], x)
@@ -141,17 +140,14 @@ class CollectiveMatmul:
         self._run([*steps, *_optional(meanwhile), *finish, *waits], x)
 
     def ring_gather_matmul(
-        self, x: Tensor, layer: Affine, rows: Sequence[int], whole: Tensor, y: Tensor
+        self, x: Tensor, layer: Affine, rows: Sequence[int], whole: Tensor | None, y: Tensor
     ) -> None:
         """`gather_matmul`, with each shard multiplied while it travels on to the next rank."""
         order = [_ranges(rows)[(self.rank - hop) % self.size] for hop in range(self.size)]
         held = [x.contiguous(), *_Parcels(x, [s.stop - s.start for s in order[1:]]).parts]
         steps: list[Step] = []
         for hop, (shard, where) in enumerate(zip(held, order, strict=True)):
-            work: list[Step] = [
-                _compute("copy", whole[:, where].copy_, shard),
-                _compute("matmul", layer.apply, shard, y[:, where]),
-            ]
+            work = [_compute("matmul", _use_shard, layer, whole, y, shard, where)]
             last = hop == self.size - 1
             steps += work if last else self._passing_on(hop, shard, held[hop + 1], work)
         self._run(steps, x)
@@ -214,6 +210,12 @@ class _Parcels:
 
     def fill(self, part: Tensor) -> None:
         self.stacked().copy_(part)
+
+
+def _use_shard(layer: Affine, whole: Tensor | None, y: Tensor, shard: Tensor, where: slice) -> None:
+    if whole is not None:
+        whole[:, where] = shard
+    layer.apply(shard, y[:, where])
 
 
 def _add_sum(target: Tensor, inbox: _Parcels) -> None:

@@ -39,13 +39,15 @@ class LinearPlan(NamedTuple):
     chunks: int | None = None
     ring: bool = False  # in forward
     verify: bool = False  # that the ranks' inputs have one shape
+    keep: bool = True  # the gathered input, for a parameter's gradient
 
     def reversed(self) -> "LinearPlan":
         return LinearPlan(ADJOINT[self.collective], self.group, self.dim, self.sizes, self.chunks)
 
 
 PLAN_SCHEMA = (
-    "str collective, str group, int dim, SymInt[]? sizes, int? chunks, bool ring, bool verify"
+    "str collective, str group, int dim, SymInt[]? sizes, int? chunks, bool ring, bool verify, "
+    "bool keep"
 )
 
 
@@ -59,6 +61,8 @@ def linear(
     """
     if plan.collective == "local" and deferred is None:
         return torch.nn.functional.linear(x, weight, bias)
+    learns = weight.requires_grad and torch.is_grad_enabled()
+    plan = plan._replace(keep=learns or torch.compiler.is_exporting())
     apply: Callable[..., tuple[Tensor, ...]] = _Function.apply
     if torch.compiler.is_compiling():
         if deferred is None:  # the op carries the same backward
@@ -78,12 +82,12 @@ def gathered_sizes(x: Tensor, dim: int, group: str, equal: bool = False) -> tupl
 
 
 def _outputs(x: Tensor, features: int, plan: LinearPlan) -> tuple[Tensor, Tensor]:
-    """Room for the result, and for the gathered `x` if there is one."""
+    """Room for the result, and for the gathered `x` if that is kept."""
     shape = list(x.shape[:-1])
     if plan.sizes is not None:
         own = plan.sizes[rank_and_size(plan.group)[0]]
         shape[plan.dim] = sum(plan.sizes) if plan.collective == "gather" else own
-    whole = (*shape, x.shape[-1]) if plan.collective == "gather" else (0,)
+    whole = (*shape, x.shape[-1]) if plan.collective == "gather" and plan.keep else (0,)
     return x.new_empty((*shape, features)), x.new_empty(whole)
 
 
@@ -109,7 +113,7 @@ def _product(
     rows = [size * math.prod(x.shape[plan.dim + 1 : -1]) for size in plan.sizes]
     if plan.collective == "gather":
         gather = ranks.ring_gather_matmul if plan.ring else ranks.gather_matmul
-        gather(source, layer, rows, folded(whole), folded(y))
+        gather(source, layer, rows, folded(whole) if plan.keep else None, folded(y))
     elif plan.ring:
         ranks.ring_matmul_scatter(source, layer, rows, folded(y))
     else:
@@ -172,7 +176,7 @@ def _remember(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None
 
 
 def _backward(ctx: Any, dy: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
-    plan, deferred = ctx.plan.reversed(), ctx.deferred
+    plan, deferred = ctx.plan.reversed()._replace(keep=any(ctx.needs_input_grad[1:3])), ctx.deferred
 
     def store(x: Tensor, dy: Tensor) -> None:
         WeightGradStore.put(x, dy, deferred, weight_gradient)

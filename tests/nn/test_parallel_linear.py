@@ -9,8 +9,15 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    set_model_state_dict,
+)
+from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -161,6 +168,26 @@ def test_each_shard_travels_once_and_a_ring_only_to_the_next_rank():
     on_ranks(4, traffic)
 
 
+def kept():
+    pair, x = Pair(mlp(), sequence_dim=1), torch.ones(2, 3, 5, dtype=torch.float64)
+    gather, shapes = collective_matmul.CollectiveMatmul.gather_matmul, []
+
+    def watched(self, x, layer, rows, whole, y):
+        shapes.append(None if whole is None else tuple(whole.shape))
+        gather(self, x, layer, rows, whole, y)
+
+    with mock.patch.object(collective_matmul.CollectiveMatmul, "gather_matmul", watched):
+        pair(x).sum().backward()
+        with torch.no_grad():
+            pair(x)
+        pair.requires_grad_(False)(x.requires_grad_()).sum().backward()
+    assert shapes == [(2, 6, 5), (2, 6, 7), None, None, None]
+
+
+def test_a_gathered_tensor_is_assembled_only_for_a_parameters_gradient():
+    on_ranks(2, kept)
+
+
 def compiled(backend, dim):
     dense = mlp(dtype=torch.float32)
     torch.compiler.reset()
@@ -250,6 +277,38 @@ def state():
 
 def test_checkpoints_are_whole():
     on_ranks(4, state)
+
+
+def with_data_parallelism(engine, folder):
+    mesh = dist.device_mesh.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    sample, shard = mesh.get_coordinate()
+
+    def wrapped(dense):
+        pair = Pair(dense, sequence_dim=1, group=mesh["tp"])
+        if engine == "fsdp":
+            return fully_shard(pair, mesh=mesh["dp"])
+        return nn.parallel.DistributedDataParallel(pair, process_group=mesh.get_group("dp"))
+
+    dense, x = mlp(), torch.randn(2, 4, 5, dtype=torch.float64)
+    model, own_x = wrapped(dense), x[sample, None].chunk(2, 1)[shard]
+    (dense(x).square().sum() / 2).backward()
+    model(own_x).square().sum().backward()
+    for each in (dense, model):
+        torch.optim.SGD(each.parameters(), lr=0.1).step()
+    state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+    assert_close(list(state.values()), list(dense.state_dict().values()))
+
+    dcp.save(get_model_state_dict(model), checkpoint_id=folder)
+    other = wrapped(mlp())
+    state = get_model_state_dict(other)
+    dcp.load(state, checkpoint_id=folder)
+    set_model_state_dict(other, state)
+    assert_close(other(own_x), dense(x)[sample, None].chunk(2, 1)[shard])
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+def test_a_step_and_a_checkpoint_with_data_parallelism(engine, tmp_path):
+    on_ranks(4, with_data_parallelism, engine, tmp_path)
 
 
 def fresh(seed_by_rank):
