@@ -127,6 +127,8 @@ def _different_inputs():
     ]:
         with pytest.raises(ValueError, match=f"disagree on {name}.*rank 2.*same input.*seed"):
             model(**inputs | ({name: value} if dist.get_rank() == 2 else {}))
+    with pytest.raises(TypeError, match=r"forward takes.*'steps'"):
+        model(**inputs | ({"steps": 4} if dist.get_rank() == 2 else {}))
 
     strided = video.transpose(0, 1).contiguous().transpose(0, 1)
     model(**inputs | ({"hidden_states": strided} if dist.get_rank() else {}))

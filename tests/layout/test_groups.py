@@ -41,7 +41,7 @@ def test_contiguous_groups_need_no_table(window):
     assert token_groups(Grid((3, 5, 8)), window, None, CPU).nbytes == 0
 
 
-@pytest.mark.parametrize(("length", "ranks"), itertools.product([1, 5, 7, 8], [1, 2, 4, 9]))
+@pytest.mark.parametrize(("length", "ranks"), [*itertools.product([1, 5, 7, 8], [1, 2, 4, 9])])
 def test_shards_are_cut_as_torch_chunk_cuts(length, ranks):
     cut = [len(piece) for piece in torch.empty(length).chunk(ranks)]
     assert list(chunk_sizes(length, ranks)) == cut + [0] * (ranks - len(cut))

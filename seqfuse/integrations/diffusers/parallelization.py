@@ -79,9 +79,15 @@ def parallelize(model: Model, parallel: SequenceParallel | None = None) -> Model
 def _forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     setup: _Setup = model._seqfuse
     adapter, group = setup.adapter, setup.parallel.group_name
-    inputs = whole.compared(_by_name(setup, args, kwargs), setup.checked, group)
-    # `fuse_qkv_projections` may put diffusers' processors back, which would attend within a shard.
-    for layer, processor in _new_processors(model, adapter):
+    try:
+        inputs = _by_name(setup, args, kwargs)
+        # `fuse_qkv_projections` may put back diffusers' processors, which attend within a shard.
+        replacements = _new_processors(model, adapter)
+    except TypeError as error:
+        whole.share_failure(error, setup.checked, group)
+        raise
+    inputs = whole.compared(inputs, setup.checked, group)
+    for layer, processor in replacements:
         layer.set_processor(processor)
     inputs = whole.with_whole_gradients(inputs, group)
     parts = adapter.shard(model, setup.parallel, inputs)
