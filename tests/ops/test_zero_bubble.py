@@ -33,7 +33,11 @@ def pipelining(loss, x, model):
     return lambda: stage_backward_weight(model.parameters(), groups)
 
 
-def assert_splits(model, x, splits=(ours, pipelining), call=None, quiet=True):
+# In torch 2.11, pipelining's W copies the cotangents, and has freed a stage's last Python node.
+SPLITS = (ours, pipelining) if torch.__version__ >= "2.13" else (ours,)
+
+
+def assert_splits(model, x, splits=SPLITS, call=None, quiet=True):
     """Returns the work of B and of W."""
 
     def start():
