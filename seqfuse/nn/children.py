@@ -14,6 +14,7 @@ from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from seqfuse.comm.spread import is_dtensor
 from seqfuse.nn.norm import RMSNorm
 from seqfuse.ops import api, checks
+from seqfuse.ops.records import replaced
 
 LINEARS = (nn.Linear, NonDynamicallyQuantizableLinear)
 
@@ -108,8 +109,8 @@ def self_attention(
         return y
     assert isinstance(qkv, nn.Linear) and isinstance(proj, nn.Linear)
     if isinstance(q_norm, RMSNorm) and isinstance(k_norm, RMSNorm):
-        request = request._replace(
-            q_norm_weight=q_norm.weight, k_norm_weight=k_norm.weight, norm_eps=q_norm.eps
+        request = replaced(
+            request, q_norm_weight=q_norm.weight, k_norm_weight=k_norm.weight, norm_eps=q_norm.eps
         )
     return api.attend_block(x, (qkv.weight, qkv.bias), (proj.weight, proj.bias), heads, request)
 

@@ -17,6 +17,7 @@ from seqfuse.nn.multihead_nested import Result, through_padding
 from seqfuse.nn.multihead_shards import Lengths
 from seqfuse.ops import api, checks
 from seqfuse.ops.explicit import attention_with_weights, causal_mask
+from seqfuse.ops.records import replaced
 
 
 class MultiheadAttention(nn.MultiheadAttention):
@@ -201,7 +202,7 @@ def _attend(module: MultiheadAttention, inputs: Inputs, call: Arguments) -> Resu
     )
     exchanged = parallel is not None and not torch.compiler.is_compiling()
     if exchanged and shards is not None and shards.queries == shards.keys and not appended:
-        request = request._replace(shard_sizes=shards.queries)
+        request = replaced(request, shard_sizes=shards.queries)
 
     if fused:
         out_layer = module.out_proj.weight, module.out_proj.bias
@@ -239,7 +240,7 @@ def _checked(
     multihead_checks.mask("key_padding_mask", call.padding, (query.dim() - 1,), query)
     if call.causal and call.attn_mask is not None:  # torch trusts the hint on one path only
         trusted = call.padding is None and not call.need_weights
-        call = call._replace(attn_mask=None) if trusted else call._replace(causal=False)
+        call = replaced(call, attn_mask=None) if trusted else replaced(call, causal=False)
     return call, checks.number("dropout", module.dropout, 0, 1) if module.training else 0.0
 
 
@@ -316,7 +317,7 @@ def _attend_nested(module: MultiheadAttention, inputs: Inputs, call: Arguments) 
         raise error
 
     def attend(query: Tensor, key: Tensor, value: Tensor, padding: Tensor) -> Result:
-        return _attend(module, (query, key, value), call._replace(padding=padding))
+        return _attend(module, (query, key, value), replaced(call, padding=padding))
 
     return through_padding(attend, *inputs)
 
@@ -332,7 +333,7 @@ def _attend_dtensors(module: MultiheadAttention, inputs: Inputs, call: Arguments
     k = q if key is query else spread.local("key", key)
     v = k if value is key else spread.local("value", value)
     out, weights = _attend(
-        module, (q, k, v), call._replace(parallel=spread.sharding(call.parallel)[0])
+        module, (q, k, v), replaced(call, parallel=spread.sharding(call.parallel)[0])
     )
     if weights is not None:
         weights = spread.wrap(weights.contiguous(), (0, 2) if batched else (None, 1))

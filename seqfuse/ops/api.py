@@ -15,6 +15,7 @@ from seqfuse.ops import attention_op, block_op, checks
 from seqfuse.ops.autocast import autocast
 from seqfuse.ops.backends import selection
 from seqfuse.ops.options import Extras, Options
+from seqfuse.ops.records import replaced
 
 
 class Request(NamedTuple):
@@ -219,7 +220,8 @@ def unwrap(
     if request.shard_sizes is not None and tuple(request.shard_sizes) != sizes:
         raise ValueError(f"shard_sizes must be the DTensor's {sizes}, got {request.shard_sizes}")
     own_keys = isinstance(keys, Tensor) and keys.shape[:axes] != x.shape[:axes]
-    return spread, request._replace(
+    return spread, replaced(
+        request,
         parallel=parallel,
         shard_sizes=None if own_keys else sizes,
         bias=spread.whole("bias", request.bias),

@@ -16,6 +16,7 @@ from seqfuse.comm.links import link_setting
 from seqfuse.ops.autocast import without_autocast
 from seqfuse.ops.collective_matmul import Affine, CollectiveMatmul, Meanwhile
 from seqfuse.ops.layer_gradients import as_rows, bias_gradient, weight_gradient
+from seqfuse.ops.records import replaced
 from seqfuse.ops.split_backward import Asked, Gradient, Later, split_backward
 from seqfuse.ops.weight_grad_store import WeightGradStore
 
@@ -62,7 +63,7 @@ def linear(
     if plan.collective == "local" and deferred is None:
         return torch.nn.functional.linear(x, weight, bias)
     learns = weight.requires_grad and torch.is_grad_enabled()
-    plan = plan._replace(keep=learns or torch.compiler.is_exporting())
+    plan = replaced(plan, keep=learns or torch.compiler.is_exporting())
     apply: Callable[..., tuple[Tensor, ...]] = _Function.apply
     if torch.compiler.is_compiling():
         if deferred is None:  # the op carries the same backward

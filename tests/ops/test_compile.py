@@ -21,9 +21,9 @@ def _fresh_dynamo():
     torch.compiler.reset()
 
 
-def assert_compiles(function, tensors, compiler="aot_eager"):
+def assert_compiles(function, tensors, compiler="aot_eager", fullgraph=True):
     results = []
-    for variant in (function, torch.compile(function, fullgraph=True, backend=compiler)):
+    for variant in (function, torch.compile(function, fullgraph=fullgraph, backend=compiler)):
         torch.manual_seed(2)
         results.append(evaluate(variant, tensors))
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)
@@ -142,6 +142,25 @@ def open_sora(parallel):
 def test_open_sora():
     open_sora(False)
     on_ranks(2, open_sora, True)
+
+
+@pytest.mark.parametrize("kind", ["open-sora", "multihead"])
+def test_a_child_may_break_the_graph(kind):
+    x = Case(()).random(2, 4, 8)
+    if kind == "open-sora":
+        layer = opensora.Attention(8, 2, rope=opensora.RotaryEmbedding(4).rotate_queries_or_keys)
+        child, call = layer.proj, layer
+    else:
+        layer = seqfuse.nn.MultiheadAttention(8, 2, batch_first=True)
+        mask = torch.ones(4, 4, dtype=torch.bool, device=DEVICE).triu(1)
+        child = layer.out_proj
+
+        def call(x):
+            return layer(x, x, x, need_weights=False, attn_mask=mask, is_causal=True)[0]
+
+    layer.to(DEVICE)
+    child.register_forward_hook(torch.compiler.disable(lambda module, args, out: out * 2))
+    assert_compiles(call, {"x": x}, fullgraph=False)
 
 
 def test_export_then_backward():

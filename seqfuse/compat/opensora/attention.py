@@ -16,6 +16,7 @@ from seqfuse.layout.rope import Rope
 from seqfuse.nn.children import Children, fusable, self_attention
 from seqfuse.nn.norm import RMSNorm
 from seqfuse.ops import api, checks
+from seqfuse.ops.records import replaced
 
 
 class Attention(nn.Module):
@@ -102,20 +103,20 @@ class Attention(nn.Module):
             sizes, frames = self._shards(x, scale, frame, frames, request)
             rank = rank_and_size(request.parallel.group_name)[0]
             if not torch.compiler.is_compiling():  # compiled, the op checks that they are equal
-                request = request._replace(shard_sizes=sizes)
+                request = replaced(request, shard_sizes=sizes)
 
         tokens, rotate = x, None
         if frame is not None:  # a shard is whole rows of h, so it is a shard of that grid too
             tokens = torch.unflatten(x, 1, (*frame, frames))
             sizes = tuple(size // (frame[1] * frames) for size in sizes)
             if request.shard_sizes is not None:
-                request = request._replace(shard_sizes=sizes)
+                request = replaced(request, shard_sizes=sizes)
         if self.rope:
             three_d = rotates_3d and (window is not None or frame is not None)
             grid = (sum(sizes), *tokens.shape[2:-1])
             places = positions(grid, window, shift, three_d, scale, self.head_dim)
             tables, rotate = self._rotation(places, x.device, sum(sizes[:rank]))
-            request = request._replace(rope=tables)
+            request = replaced(request, rope=tables)
         children = Children(self.qkv, self.q_norm, self.k_norm, self.proj)
         y = self_attention(
             children, tokens, self.dim, self.num_heads, request, rotate, self.qk_norm_legacy

@@ -9,6 +9,7 @@ from seqfuse.comm.group import SequenceParallel
 from seqfuse.integrations.diffusers.shards import Shards
 from seqfuse.nn.children import is_plain
 from seqfuse.ops import api
+from seqfuse.ops.records import replaced
 
 
 class Processor:
@@ -60,7 +61,7 @@ def _within_rows(attn: Any, x: Tensor, shards: Shards | None) -> Tensor:
     if shards is not None:
         given = shards.parallel
         parallel = SequenceParallel(given.group, 2, given.strategy, given.chunks)
-        request = request._replace(rope=shards.rope, parallel=parallel, shard_sizes=shards.sizes)
+        request = replaced(request, rope=shards.rope, parallel=parallel, shard_sizes=shards.sizes)
     linears, (last, dropout) = (attn.to_q, attn.to_k, attn.to_v), attn.to_out
     if attn.norm_q is None and attn.norm_k is None and all(map(is_plain, (*linears, last))):
         # As one op, x and y can travel in place of q, k, v and attention's output.
