@@ -15,6 +15,11 @@ def is_dtensor(value: object) -> bool:
     return type(value).__name__ == "DTensor"
 
 
+def is_replica(value: Any) -> bool:
+    """A DTensor that every rank holds whole."""
+    return is_dtensor(value) and all(placement.is_replicate() for placement in value.placements)
+
+
 def spread_like(whole: Tensor, like: Any) -> Tensor:
     """`whole`, which every rank holds, with the placements of `like` if that is a DTensor."""
     if not is_dtensor(like):

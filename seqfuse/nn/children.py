@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from seqfuse.comm.spread import is_dtensor
+from seqfuse.comm.spread import is_dtensor, is_replica
 from seqfuse.nn.norm import RMSNorm
 from seqfuse.ops import api, checks
 from seqfuse.ops.records import replaced
@@ -26,12 +26,15 @@ class Children(NamedTuple):
     proj: nn.Module
 
 
-def is_plain(module: nn.Module, kinds: tuple[type, ...] = LINEARS) -> bool:
-    """Whether calling `module` does only what its class, one of `kinds`, says."""
+def is_plain(module: nn.Module, kinds: tuple[type, ...] = LINEARS, replicas: bool = False) -> bool:
+    """Whether calling `module` does only what its class, one of `kinds`, says.
+
+    With `replicas`, its weight may be a replicated DTensor.
+    """
     if type(module) not in kinds or "forward" in module.__dict__ or _hooked(module):
         return False
     weight = getattr(module, "weight", None)
-    return weight is None or is_ordinary(weight)
+    return weight is None or is_ordinary(weight) or (replicas and is_replica(weight))
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -95,9 +98,9 @@ def self_attention(
             self_attention(children, local, width, heads, request, rotate, rotate_first)
         )
     try:
-        if not is_dtensor(x):  # otherwise the children check it
+        if not is_dtensor(x):  # otherwise the op or the children check it
             checks.tokens("x", x, width)
-        if rotate is None and fusable(children):
+        if rotate is None and fusable(children, replicas=is_dtensor(x)):
             fused = True
         else:
             fused, (q, k, v) = False, _project(children, x, heads, rotate, rotate_first)
@@ -115,11 +118,11 @@ def self_attention(
     return api.attend_block(x, (qkv.weight, qkv.bias), (proj.weight, proj.bias), heads, request)
 
 
-def fusable(children: Children) -> bool:
+def fusable(children: Children, replicas: bool = False) -> bool:
     qkv, q_norm, k_norm, proj = children
-    if not (is_plain(qkv) and is_plain(proj)):
+    if not (is_plain(qkv, LINEARS, replicas) and is_plain(proj, LINEARS, replicas)):
         return False
-    if is_plain(q_norm, (RMSNorm,)) and is_plain(k_norm, (RMSNorm,)):
+    if is_plain(q_norm, (RMSNorm,), replicas) and is_plain(k_norm, (RMSNorm,), replicas):
         return bool(q_norm.eps == k_norm.eps)
     return is_plain(q_norm, (nn.Identity,)) and is_plain(k_norm, (nn.Identity,))
 

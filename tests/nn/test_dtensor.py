@@ -85,27 +85,31 @@ def test_attention(key_grid):
     on_ranks(4, attention, key_grid)
 
 
-def replicated_parameters():
+def replicated_parameters(hooked):
     mesh, x = mesh_of(2, 2), CASE.random(2, 6, 8)
     single = seqfuse.nn.SelfAttention(8, 2, qk_norm=True, **OPTIONS)
+    if hooked:
+        single.qkv.register_forward_hook(lambda module, args, out: out * 2)
     layer = distribute_module(copy.deepcopy(single), mesh)
     single(x).square().sum().backward()
-    spread = distribute_tensor(x, mesh, [Shard(0), Shard(1)])
+    batch_only = hooked and torch.__version__ < "2.13"  # all that its nn.Linear takes
+    spread = distribute_tensor(x, mesh, [Shard(0), Replicate() if batch_only else Shard(1)])
 
     def function(x):
         linears = layer.qkv.weight, layer.qkv.bias, layer.proj.weight, layer.proj.bias
         norms = {"q_norm_weight": layer.q_norm.weight, "k_norm_weight": layer.k_norm.weight}
         return seqfuse.attention_block(x, *linears, 2, **norms)
 
-    for run in (layer, function):
+    for run in (layer,) if hooked else (layer, function):
         layer.zero_grad()
         run(spread).full_tensor().square().sum().backward()
         grads = [parameter.grad.full_tensor() for parameter in layer.parameters()]
         torch.testing.assert_close(grads, [parameter.grad for parameter in single.parameters()])
 
 
-def test_replicated_dtensor_parameters_get_complete_gradients():
-    on_ranks(4, replicated_parameters)
+@pytest.mark.parametrize("hooked", [False, True])
+def test_replicated_dtensor_parameters_get_complete_gradients(hooked):
+    on_ranks(4, replicated_parameters, hooked)
 
 
 def context():
