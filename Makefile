@@ -4,7 +4,7 @@ OLDEST := .venv-oldest/bin
 # One rank per GPU, or two on the CPU.
 RANKS = $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count() or 2)")
 
-.PHONY: demo test test-more test-slow test-install test-oldest lint audit gpu-report
+.PHONY: demo test test-more test-compiled test-slow test-install test-oldest lint audit gpu-report
 
 demo: .venv/runtime
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node $(RANKS) examples/video_block.py
@@ -14,6 +14,10 @@ test: .venv/dev
 
 test-more: .venv/dev
 	$(BIN)/pytest -q -n 2 --dist loadfile -m more
+
+# The kernels as a GPU gets them: compiled for sm_90, then executed by tests/ptxrun.
+test-compiled: .venv/dev
+	TRITON_INTERPRET=0 $(BIN)/pytest -q -n 2 --dist loadgroup tests/compiled
 
 test-slow: .venv/dev
 	$(BIN)/pytest -q -m slow

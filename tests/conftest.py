@@ -1,9 +1,10 @@
 import pytest
 import torch
 
-from tests.support import environment, quick, ranks
+from tests.support import EMULATED, environment, quick, ranks
 
 environment.configure()
+collect_ignore = [] if EMULATED else ["compiled"]
 
 
 @pytest.fixture(autouse=True)

@@ -6,11 +6,11 @@ import torch
 
 from seqfuse.tools import reference as reference
 
-# Before anything imports Triton. With a GPU, the same tests run the compiled kernels.
+# Before anything imports Triton. With a GPU, the same tests run the compiled kernels. Without one,
+# TRITON_INTERPRET=0 runs `tests/compiled` instead, whose kernels are compiled and then emulated.
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
-if not ON_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"
+EMULATED = not ON_GPU and os.environ.setdefault("TRITON_INTERPRET", "1") == "0"
 
 os.environ["SEQFUSE_TUNING_FILE"] = ""  # the shipped tiles, whatever this user has tuned
 

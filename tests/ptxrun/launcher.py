@@ -1,0 +1,27 @@
+"""Sends seqfuse's launches to the emulator. This is the only file here that knows seqfuse."""
+
+import contextlib
+from unittest import mock
+
+from seqfuse.kernels import launch
+from seqfuse.ops.backends import selection
+from tests.ptxrun.driver import emulating
+
+
+@contextlib.contextmanager
+def compiled(arch=90, **options):
+    """`emulating`, with seqfuse's Triton backends open to CPU tensors. Yields the launches."""
+
+    class Launcher(launch.Launcher):
+        def arch(self, device):
+            return arch
+
+        def run(self, kernel, tile, programs, arguments):
+            kernel[(programs,)](*arguments, **launch.tile_arguments(tile))
+
+    with (
+        mock.patch.object(selection, "_triton_obstacle", return_value=None),
+        launch.using(Launcher()),
+        emulating(arch, **options) as runs,
+    ):
+        yield runs
