@@ -5,7 +5,7 @@ import re
 import subprocess
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,6 +59,12 @@ class Compiler(Launcher):
                 raise OutOfResources(needed, limit, name)
         shared = compiled.metadata.shared
         self.launches.append(Binary(compiled.name, tile, shared, compiled.asm["cubin"]))
+
+    def specialisation(self, kernel: Any, tile: Tile, arguments: tuple[Any, ...]) -> Hashable:
+        """Equal for launches that share a compiled kernel. Call it within `compiling`."""
+        *_, bind = kernel.device_caches[self.get_current_device()]
+        _, types_and_hints, _ = bind(*arguments, **tile_arguments(tile))
+        return kernel.cache_key, tile, str(types_and_hints)
 
     # What Triton asks of a driver in order to compile. It keeps its kernels by device.
 
