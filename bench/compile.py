@@ -2,22 +2,28 @@
 
 No GPU is needed. On sm_90, in half precision, a kernel must have no spills, use the warpgroup
 matrix instructions if it multiplies matrices, pipeline the loads of its loop, and load no tile two
-bytes at a time. Elsewhere it must compile and fit the shared memory.
+bytes at a time. On sm_90, in any precision, it must pass the scans of `bench.miscompiles`.
+Elsewhere it must compile and fit the shared memory.
 """
 
 import argparse
+import itertools
+import multiprocessing
 import os
 import sys
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import TYPE_CHECKING
 
+from bench import miscompiles, sass
+
 if TYPE_CHECKING:
-    from seqfuse.kernels.offline import MachineCode
+    from seqfuse.kernels.offline import Binary, MachineCode
 
 ARCHITECTURES = ("sm_80", "sm_86", "sm_90", "sm_100")
 MATRIX_INSTRUCTIONS = ("HGMMA", "UTCHMMA", "HMMA")
-WITHOUT_DOT = ("norm_rope_forward", "norm_rope_backward")
+WITHOUT_DOT = ("norm_rope_forward", "norm_rope_backward", "ring_merge")
 WITHOUT_LOOP = (*WITHOUT_DOT, "short_forward", "short_backward")
 LOAD_BYTES = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16}
 
@@ -63,6 +69,18 @@ def faults(code: "MachineCode") -> list[str]:
     return [fault for fault, missed in marks.items() if missed]
 
 
+def wrong_code(code: "MachineCode") -> list[str]:
+    """The first finding of each scan for a miscompiled wgmma."""
+    if not count(code, "HGMMA"):
+        return []
+    blocks = sass.parse(code.listing)
+    scans = {
+        "unwritten descriptor": miscompiles.unwritten_descriptors(blocks),
+        "overwritten operand": miscompiles.overwritten_operands(blocks),
+    }
+    return [f"{scan} (1 of {len(found)}): {found[0]}" for scan, found in scans.items() if found]
+
+
 def row(code: "MachineCode") -> str:
     tile = code.binary.tile
     sizes = "x".join(str(size) for size in (tile.rows, tile.columns, tile.step) if size)
@@ -74,13 +92,23 @@ def row(code: "MachineCode") -> str:
     )
 
 
+def audit(binary: "Binary", arch: str, dtype: str) -> tuple[str, list[str]]:
+    """A kernel's row of the table, and what is wrong with it."""
+    from seqfuse.kernels.offline import disassemble
+
+    code = disassemble(binary)
+    if arch != "sm_90":
+        return row(code), []
+    return row(code), (faults(code) if dtype != "float32" else []) + wrong_code(code)
+
+
 def main(args: argparse.Namespace) -> int:
     os.environ.pop("TRITON_INTERPRET", None)
     import torch
     import triton
 
     from bench import launches
-    from seqfuse.kernels.offline import Compiler, compiling, disassemble
+    from bench.precompile import precompile
 
     calls = launches.WORKLOADS | launches.OPTIONS
     if unknown := set(args.only or ()) - set(calls):
@@ -88,19 +116,22 @@ def main(args: argparse.Namespace) -> int:
         return 2
     print(f"Compiled, not run: {args.arch}, {args.dtype}, Triton {triton.__version__}")
     print(f"  {'kernel':19}{'tile':>11} warps stages  regs  spill  smem/K matrix  loads")
-    compiler, seen, failed = Compiler(int(args.arch[3:])), set(), 0
-    audited = args.arch == "sm_90" and args.dtype != "float32"
-    pool = ThreadPoolExecutor(os.cpu_count())  # disassembling takes as long as compiling
-    for name in args.only or calls:
-        # A kernel that does not compile or fit raises here.
-        with compiling(compiler) as binaries, launches.real_ops_on_meta():
-            calls[name](getattr(torch, args.dtype))
-        fresh = [binary for binary in dict.fromkeys(binaries) if binary not in seen]
-        print(name if fresh else f"{name}: the same kernels as above", flush=True)
-        for code in pool.map(disassemble, fresh):
-            missed = faults(code) if audited else []
-            print(row(code) + "".join(f"  FAIL: {fault}" for fault in missed), flush=True)
-            failed += bool(missed)
-        seen.update(fresh)
+    sys.stdout.flush()
+    calls = {name: calls[name] for name in args.only or calls}
+    cores = len(os.sched_getaffinity(0))
+    # A kernel that does not compile or fit raises here.
+    binaries = precompile(calls, int(args.arch[3:]), getattr(torch, args.dtype), cores).binaries
+    distinct = list(dict.fromkeys(binary for name in calls for binary in binaries[name]))
+    failed = 0
+    with ProcessPoolExecutor(cores, multiprocessing.get_context("fork")) as pool:
+        results = pool.map(partial(audit, arch=args.arch, dtype=args.dtype), distinct)
+        seen: set[Binary] = set()
+        for name in calls:
+            fresh = set(binaries[name]) - seen
+            print(name if fresh else f"{name}: the same kernels as above", flush=True)
+            for line, missed in itertools.islice(results, len(fresh)):
+                print(line + "".join(f"  FAIL: {fault}" for fault in missed), flush=True)
+                failed += bool(missed)
+            seen |= fresh
     print(f"{len(seen)} kernels, {failed} below the marks")
     return 1 if failed or not seen else 0

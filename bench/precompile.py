@@ -77,7 +77,7 @@ def precompile(
     fork = multiprocessing.get_context("fork")
     pool = ProcessPoolExecutor(workers, fork, _start_worker, (list(launches.values()), deadline))
     try:
-        futures = [pool.submit(_compile, index, arch) for index in range(len(launches))]
+        futures = [pool.submit(_compile, index, arch, deadline) for index in range(len(launches))]
         for key, future in zip(launches, futures, strict=True):
             if not (isinstance(future.exception(), BrokenProcessPool) and _passed(deadline)):
                 compiled[key] = future.result()
@@ -102,18 +102,28 @@ _worker_launches: list[_Launch] = []
 
 def _start_worker(launches: list[_Launch], deadline: float | None) -> None:
     _worker_launches[:] = launches
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    _exit_at(deadline)
+
+
+def _exit_at(deadline: float | None, at_least: float = 1e-6) -> None:
+    """An alarm ends the worker even inside LLVM, or after its parent was killed.
+
+    Triton publishes a cache entry by renaming, so none is left half written.
+    """
     if deadline is not None:
-        # The alarm ends a worker even inside LLVM, or after its parent was killed. Triton
-        # publishes a cache entry by renaming, so none is left half written.
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.setitimer(signal.ITIMER_REAL, max(deadline - time.monotonic(), 1e-6))
+        signal.setitimer(signal.ITIMER_REAL, max(deadline - time.monotonic(), at_least))
 
 
-def _compile(index: int, arch: int) -> Binary:
+def _compile(index: int, arch: int, deadline: float | None) -> Binary:
     kernel, tile, programs, arguments = _worker_launches[index]
-    with compiling(Compiler(arch)) as binaries:
-        try:
+    _exit_at(deadline)
+    try:
+        with compiling(Compiler(arch)) as binaries:
             launch(kernel, tile, programs, *arguments)
-        except Exception as error:  # not all of Triton's errors can be unpickled
-            raise RuntimeError(f"{kernel.__name__} with {tile}: {error}") from error
-    return binaries[0]
+        return binaries[0]
+    except Exception as error:  # not all of Triton's errors can be unpickled
+        raise RuntimeError(f"{kernel.__name__} with {tile}: {error}") from error
+    finally:
+        # The pool would wait for ever for the rest of a result that was cut off.
+        _exit_at(deadline, at_least=2)

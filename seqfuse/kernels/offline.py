@@ -37,6 +37,7 @@ class MachineCode:
     registers: int
     spilled_bytes: int
     instructions: Counter[str]  # opcodes with their modifiers, such as LDG.E.128
+    listing: str = field(default="", repr=False)  # as nvdisasm prints it
 
 
 class Compiler(Launcher):
@@ -95,8 +96,14 @@ def disassemble(binary: Binary) -> MachineCode:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.cubin)
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
-        text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    usage = {name: int(value) for name, value in re.findall(r"\b(REG|STACK):(\d+)", text)}
-    opcodes = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)", text)
-    return MachineCode(binary, usage["REG"], usage["STACK"], Counter(opcodes))
+        resources = _output(triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name)
+        # Without its own analysis and alignment of columns, nvdisasm takes half the time.
+        options = "--print-code", "--print-raw", "--no-dataflow"
+        listing = _output(triton.knobs.nvidia.nvdisasm.path, *options, file.name)
+    usage = {name: int(value) for name, value in re.findall(r"\b(REG|STACK):(\d+)", resources)}
+    opcodes = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)", listing)
+    return MachineCode(binary, usage["REG"], usage["STACK"], Counter(opcodes), listing)
+
+
+def _output(*command: str) -> str:
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
