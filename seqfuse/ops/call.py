@@ -12,11 +12,12 @@ from seqfuse.comm.agreement import exchange_sizes, report_failure, shape_around
 from seqfuse.comm.cost import Plan, plan_for
 from seqfuse.comm.geometry import Geometry
 from seqfuse.comm.group import by_name
+from seqfuse.comm.heads_plan import HeadsPlan
 from seqfuse.comm.links import link_for, link_setting
 from seqfuse.comm.windows_plan import WindowsPlan
 from seqfuse.kernels.tiles import length_bucket
 from seqfuse.kernels.tuning_file import Layer
-from seqfuse.layout.groups import token_groups
+from seqfuse.layout.groups import Groups, members, token_groups
 from seqfuse.layout.shards import Grid
 from seqfuse.layout.spec import Dropout, KeyRanges, Rotary, Spec
 from seqfuse.ops import checks
@@ -134,7 +135,11 @@ def prepare(
 
     window = None if options.window is None else tuple(options.window)
     shift = None if options.shift is None else tuple(options.shift)
-    groups = token_groups(grid, window, shift, like.device)
+    masked = any(mask is not None for mask in (extras.bias, extras.seed, extras.key_lengths))
+    ordered = masked or options.causal
+    groups = key_groups = _groups(grid, window, shift, ordered, like.device)
+    if key_grid != grid:
+        key_groups = _groups(key_grid, None, None, ordered, like.device)
     rotary = key_ranges = None
     if extras.cos is not None and extras.sin is not None:
         target = (shapes.samples, *grid.shape, options.heads, extras.cos.shape[-1])
@@ -148,7 +153,7 @@ def prepare(
         key_ranges = KeyRanges.of(extras.key_lengths, options.packed, key_grid.tokens, like.device)
     spec = Spec(
         groups=groups,
-        key_groups=groups if key_grid == grid else token_groups(key_grid, None, None, like.device),
+        key_groups=key_groups,
         scale=shapes.head_dim**-0.5 if options.scale is None else options.scale,
         causal=options.causal,
         q_norm=extras.q_norm,
@@ -159,8 +164,7 @@ def prepare(
         key_ranges=key_ranges,
         dropout=None if extras.seed is None else Dropout(options.dropout_p, extras.seed),
     )
-    masks = (extras.bias, extras.seed, extras.key_lengths)
-    masked, plan = any(mask is not None for mask in masks), None
+    plan = None
     if options.group is not None:
         geometry = Geometry(
             grid, key_grid, options.heads, shapes.key_heads, shapes.head_dim, window, shift,
@@ -168,12 +172,14 @@ def prepare(
         )  # fmt: skip
         link = link_for(by_name(options.group))
         plan = plan_for(geometry, options.strategy, options.chunks, link)
+    # A ring sorts its tokens first, and attends to them without a row table.
+    ring = isinstance(plan, HeadsPlan) and plan.ring.teams > 1
     layer = Layer(
         projections=shapes.projections and (plan is None or isinstance(plan, WindowsPlan)),
         dtype=str(like.dtype).removeprefix("torch."),
         head_dim=shapes.head_dim,
         length=length_bucket(spec.key_groups.longest),
-        indirect=groups.rows is not None,
+        indirect=groups.rows is not None and not ring,
         transforms=spec.transforms,
         masks=options.return_lse or masked,
         training=options.save,
@@ -210,6 +216,24 @@ def _whole(shard: tuple[int, ...], options: Options, sizes: tuple[int, ...]) -> 
     axis = options.dim - 1
     sizes = sizes[0] + options.front, *sizes[1:-1], sizes[-1] + options.back
     return Grid((*shard[:axis], sum(sizes), *shard[axis + 1 :]), axis, sizes)
+
+
+def _groups(
+    grid: Grid,
+    window: tuple[int, ...] | None,
+    shift: tuple[int, ...] | None,
+    ordered: bool,
+    device: torch.device,
+) -> Groups:
+    """`ordered` says that a mask or dropout depends on the tokens' places.
+
+    If none does, one group of all tokens needs no row table, in whatever order shards arrive.
+    Rope has a table of its own.
+    """
+    shuffled = not grid.row_major and not ordered
+    if shuffled and (window is None or len(members(grid, window, shift).sizes) == 1):
+        return token_groups(Grid(grid.shape), None, None, device)
+    return token_groups(grid, window, shift, device)
 
 
 def _check_broadcast(name: str, tensor: Tensor, target: Sequence[int], meaning: str) -> None:

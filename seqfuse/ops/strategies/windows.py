@@ -48,7 +48,9 @@ def _holding(plan: WindowsPlan, target: int, device: torch.device) -> Holding:
 
 def _spec(call: Call, plan: WindowsPlan, chunk: int, rank: int) -> Spec:
     held = _holding(plan, chunk * plan.geometry.ranks + rank, call.device)
-    return call.spec.for_tokens(held.groups, held.key_groups, held.rows, held.entries)
+    # The owner of the only group holds every token, so the call's own groups describe them.
+    tables = call.spec if call.spec.groups.count == held.groups.count == 1 else held
+    return call.spec.for_tokens(tables.groups, tables.key_groups, held.rows, held.entries)
 
 
 def at_home(call: Call, plan: WindowsPlan) -> Call:
