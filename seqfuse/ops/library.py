@@ -2,9 +2,13 @@
 
 Forward and backward are one opaque op each, so `torch.compile` sees no graph break and cannot
 reorder an exchange and the compute that hides it.
+
+Under `mode="reduce-overhead"` Inductor records ops in CUDA graphs, unless they carry a tag. A tag
+holds for all calls, so each op has two overloads: `default` is tagged, and `recordable` is not.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -78,30 +82,34 @@ class AttentionOp:
                 return self._gradients(backward, arguments)
 
         self.run_forward, self.run_backward = run_forward, run_backward
-        forward_op = torch.library.custom_op(
-            f"seqfuse::{name}",
-            run_forward,
-            mutates_args=(),
-            schema=f"({', '.join(operands)}, {shared}) -> {_tensors(self._outputs)}",
-        )
-        forward_op.register_fake(lambda *arguments: tuple(fake(*self._unflatten(arguments))))
-        forward_op.register_autograd(self._backward, setup_context=self._remember)
-
         names = ["dsecond", *(operand.split()[1] for operand in operands), *Outputs._fields]
         saved = ", ".join(f"Tensor? {name}" for name in names)
         required = shared.replace("=0", "")  # defaults serve programs exported without them
-        backward_op = torch.library.custom_op(
-            f"seqfuse::{name}_backward",
-            run_backward,
-            mutates_args=(),
-            schema=f"(Tensor dresult, {saved}, {required}, SymInt[] key_shape, bool[] wanted) -> "
-            + _tensors(self._count + LEARNED_EXTRAS),
-        )
-        backward_op.register_fake(
-            lambda *arguments: self._gradients(_with_extras(gradient_like), arguments)
-        )
-        self.forward_op = getattr(torch.ops.seqfuse, name).default
-        self.backward_op = getattr(torch.ops.seqfuse, f"{name}_backward").default
+        for overload, tags in (("", (torch.Tag.cudagraph_unsafe,)), (".recordable", ())):
+            forward_op = torch.library.custom_op(
+                f"seqfuse::{name}{overload}",
+                run_forward,
+                mutates_args=(),
+                schema=f"({', '.join(operands)}, {shared}) -> {_tensors(self._outputs)}",
+                tags=tags,
+            )
+            forward_op.register_fake(lambda *arguments: tuple(fake(*self._unflatten(arguments))))
+            remember = partial(self._remember, recordable=bool(overload))
+            forward_op.register_autograd(self._backward, setup_context=remember)
+            backward_op = torch.library.custom_op(
+                f"seqfuse::{name}_backward{overload}",
+                run_backward,
+                mutates_args=(),
+                schema=f"(Tensor dresult, {saved}, {required}, SymInt[] key_shape, bool[] wanted) "
+                f"-> {_tensors(self._count + LEARNED_EXTRAS)}",
+                tags=tags,
+            )
+            backward_op.register_fake(
+                lambda *arguments: self._gradients(_with_extras(gradient_like), arguments)
+            )
+        forwards, backwards = (getattr(torch.ops.seqfuse, n) for n in (name, f"{name}_backward"))
+        self.forward_op, self.recordable_forward_op = forwards.default, forwards.recordable
+        self.backward_op, self.recordable_backward_op = backwards.default, backwards.recordable
 
     def __call__(self, operands: Tensors, extras: Extras, options: Options) -> tuple[Tensor, ...]:
         outputs: tuple[Tensor, ...]
@@ -110,6 +118,8 @@ class AttentionOp:
             raise NotImplementedError("seqfuse's attention has no forward-mode derivative (jvp)")
         if options.save and eager:
             outputs = _Function.apply(*operands, *extras, *options, self)
+        elif not eager and _recordable(extras, options):
+            outputs = self.recordable_forward_op(*operands, *extras, *options)
         else:  # the op carries the same backward, for the compiler and for export
             outputs = self.forward_op(*operands, *extras, *options)
         return outputs
@@ -119,7 +129,10 @@ class AttentionOp:
         extras = Extras(*arguments[self._count : end])
         return arguments[: self._count], extras, Options(*arguments[end:])
 
-    def _remember(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    def _remember(
+        self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor], recordable: bool = False
+    ) -> None:
+        ctx.recordable = recordable
         operands, extras, ctx.options = self._unflatten(inputs)
         ctx.key_shape = operands[1].shape
         operands, outputs = self._keep(operands, Outputs(*output), ctx.options)
@@ -140,7 +153,8 @@ class AttentionOp:
             wanted = [now or later for now, later in zip(*asked, strict=True)]
             arguments = dresult, dsecond, *ctx.saved_tensors, *ctx.options, ctx.key_shape, wanted
             if not any(asked.later):
-                return self.backward_op(*arguments)
+                op = self.recordable_backward_op if ctx.recordable else self.backward_op
+                return op(*arguments)
             with without_autocast(dresult):  # an op could not return what is left to do
                 return self._eager_backward(self._saved(arguments)._replace(later=asked.later))
 
@@ -178,6 +192,17 @@ class _Function(torch.autograd.Function):
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         op: AttentionOp = ctx.op
         return op._backward(ctx, *cotangents)
+
+
+def _recordable(extras: Extras, options: Options) -> bool:
+    """Whether replaying the call's launches repeats it, whatever values its tensors have by then.
+
+    Not if it talks to other ranks, or if the host reads the key lengths: it does for those on
+    the CPU, and `flash` does for all.
+    """
+    lengths = extras.key_lengths
+    reads_lengths = lengths is not None and (lengths.is_cpu or options.backend == "flash")
+    return options.group is None and not reads_lengths
 
 
 def _with_extras(gradient_like: Backward) -> Backward:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from seqfuse.layout.cache import cached
+from seqfuse.layout.cache import cached, lasting
 from seqfuse.layout.groups import Groups
 from seqfuse.layout.spec import Spec
 
@@ -17,7 +17,7 @@ from seqfuse.layout.spec import Spec
 class Packed:
     """Sequences of tokens, one after another."""
 
-    index: tuple[Tensor, Tensor] | None  # each token's sample and row; None is all, in order
+    index: tuple[Tensor, Tensor] | None  # int32: each token's sample and row; None is all, in order
     offsets: Tensor  # int32 [sequences + 1]
     longest: int
 
@@ -87,11 +87,11 @@ class _Side:
         total, index = int(offsets[-1]), None
         if self.groups.rows is not None or total != self.samples * self.tokens:
             numbers = (starts - offsets[:-1]).repeat_interleave(sizes)
-            numbers = (numbers + torch.arange(total, device="cpu")).to(self.device)
+            numbers = numbers + torch.arange(total, device="cpu")
             entries = numbers % self.tokens
-            rows = entries if self.groups.rows is None else self.groups.rows[entries].long()
-            index = numbers // self.tokens, rows
-        return Packed(index, offsets.to(self.device, torch.int32), int(sizes.max()))
+            rows = entries if self.groups.rows is None else self.groups.rows.cpu()[entries]
+            index = lasting(numbers // self.tokens, self.device), lasting(rows, self.device)
+        return Packed(index, lasting(offsets, self.device), int(sizes.max()))
 
 
 @cached
