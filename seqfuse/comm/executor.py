@@ -24,6 +24,15 @@ class Exchange:
     receive: Tensor
     send_counts: list[int]
     receive_counts: list[int]
+    peers: tuple[int, int] | None = None  # the only target and the only source, as group ranks
+
+    @classmethod
+    def shift(cls, send: Tensor, receive: Tensor, rank: int, ranks: int, by: int) -> "Exchange":
+        """A ring's step: every rank sends to the one `by` ranks on, and hears from one other."""
+        target, source = (rank + by) % ranks, (rank - by) % ranks
+        sent, received = [0] * ranks, [0] * ranks
+        sent[target], received[source] = send.numel(), receive.numel()
+        return cls(send.view(-1), receive.view(-1), sent, received, (target, source))
 
 
 @dataclass(frozen=True)
@@ -66,6 +75,15 @@ class Pending(Protocol):
     def wait(self) -> object: ...
 
 
+@dataclass(frozen=True)
+class _Batch:
+    works: Sequence[Pending]
+
+    def wait(self) -> None:
+        for work in self.works:
+            work.wait()
+
+
 class Runtime:
     """What the executor needs of a device and a process group."""
 
@@ -79,7 +97,13 @@ class Runtime:
         """One thread runs both lanes, so they are always in order."""
 
     def start(self, exchange: Exchange) -> Pending:
-        # The group's stream waits for the current one here, and `wait` does the reverse.
+        """The group's stream waits for the current one here, and `wait` does the reverse."""
+        if exchange.peers is not None and self._sends_to_one_peer(exchange.send.device):
+            # Empty pieces travel too: NCCL connects on a group's first call, and needs all ranks.
+            target, source = exchange.peers
+            send = dist.P2POp(dist.isend, exchange.send, group=self.group, group_peer=target)
+            receive = dist.P2POp(dist.irecv, exchange.receive, group=self.group, group_peer=source)
+            return _Batch(dist.batch_isend_irecv([send, receive]))
         work: Pending = dist.all_to_all_single(
             exchange.receive,
             exchange.send,
@@ -89,6 +113,11 @@ class Runtime:
             async_op=True,
         )
         return work
+
+    def _sends_to_one_peer(self, device: torch.device) -> bool:
+        """gloo has `send` and `recv` only for CPU tensors."""
+        backends = dist.get_backend_config(self.group).split(",")
+        return device.type == "cpu" or f"{device.type}:gloo" not in backends
 
 
 class CudaRuntime(Runtime):

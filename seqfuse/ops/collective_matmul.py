@@ -169,10 +169,7 @@ class CollectiveMatmul:
         self._run(steps, x)
 
     def _passing_on(self, hop: int, sent: Tensor, inbox: Tensor, work: list[Step]) -> list[Step]:
-        to_next, from_previous = [0] * self.size, [0] * self.size
-        to_next[(self.rank + 1) % self.size] = sent.numel()
-        from_previous[self.rank - 1] = inbox.numel()
-        exchange = Exchange(sent.view(-1), inbox.view(-1), to_next, from_previous)
+        exchange = Exchange.shift(sent, inbox, self.rank, self.size, 1)
         return [Start(0, f"hop {hop}", exchange), *work, Wait(0, f"hop {hop}", exchange)]
 
     def _pieces(self, whole_bytes: int, rows: int) -> int:

@@ -3,10 +3,10 @@
 import contextlib
 import math
 from dataclasses import dataclass, field
-from unittest import mock
 
 import torch
-import torch.distributed as dist
+
+from tests.support.traffic import exchanges
 
 FACTORS = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::addmm_": 1, "aten::baddbmm": 1}
 
@@ -30,14 +30,9 @@ class Work:
 @contextlib.contextmanager
 def counted():
     """Yields a `Work`, which is complete once the block ends."""
-    work, real = Work(), dist.all_to_all_single
-
-    def exchange(receive, send, receive_counts, send_counts, *rest, **options):
-        work.sent.append(list(send_counts))
-        return real(receive, send, receive_counts, send_counts, *rest, **options)
-
+    work = Work()
     with (
-        mock.patch.object(dist, "all_to_all_single", exchange),
+        exchanges(lambda group, counts: work.sent.append(counts)),
         torch.autograd.profiler.profile(record_shapes=True) as profile,
     ):
         yield work

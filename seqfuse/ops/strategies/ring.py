@@ -129,10 +129,7 @@ class Ring:
     def _exchange(self, send: Tensor, receive: Tensor, offset: int) -> Exchange:
         """To the rank with our heads `offset` teams on, and from the one as many teams back."""
         ranks = self.plan.geometry.ranks
-        sent, received = [0] * ranks, [0] * ranks
-        sent[(self.rank + offset * self.plan.team) % ranks] = send.numel()
-        received[(self.rank - offset * self.plan.team) % ranks] = receive.numel()
-        return Exchange(send.view(-1), receive.view(-1), sent, received)
+        return Exchange.shift(send, receive, self.rank, ranks, offset * self.plan.team)
 
 
 class RingForward(Ring):
