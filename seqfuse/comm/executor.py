@@ -115,9 +115,8 @@ class Runtime:
         return work
 
     def _sends_to_one_peer(self, device: torch.device) -> bool:
-        """gloo has `send` and `recv` only for CPU tensors."""
-        backends = dist.get_backend_config(self.group).split(",")
-        return device.type == "cpu" or f"{device.type}:gloo" not in backends
+        """gloo's `send` and `recv` take no GPU tensors, and ignore the group's `set_timeout`."""
+        return f"{device.type}:gloo" not in dist.get_backend_config(self.group).split(",")
 
 
 class CudaRuntime(Runtime):

@@ -1,4 +1,4 @@
-"""How the executor moves a ring's step."""
+"""How the executor moves a ring's step. gloo carries the messages that NCCL would get."""
 
 from unittest import mock
 
@@ -11,7 +11,10 @@ from seqfuse.comm.executor import Exchange, Runtime
 from tests.support.cases import Case
 from tests.support.ranks import on_ranks
 
+as_nccl = mock.patch.object(dist, "get_backend_config", lambda group: "cuda:nccl")
 
+
+@as_nccl
 def ring_steps(strategy, team):
     rank, sizes = dist.get_rank(), (3, 0, 2, 4)
     q = Case(()).random(1, sizes[rank], 2, 8).cpu().requires_grad_()
@@ -34,6 +37,7 @@ def test_a_step_of_a_ring_has_one_peer_each_way(strategy, team):
     on_ranks(4, ring_steps, strategy, team)
 
 
+@as_nccl
 def shifts_in_a_subgroup(members):
     group = dist.new_group(members)
     if dist.get_rank() in members:
@@ -63,7 +67,7 @@ def test_peers_are_ranks_of_the_group(members):
         ("cuda:nccl", "batch_isend_irecv"),
     ],
 )
-def test_gloo_gets_a_step_of_gpu_tensors_as_an_all_to_all(backends, called):
+def test_only_gloo_gets_a_step_as_an_all_to_all(backends, called):
     on_gpu = mock.Mock(device=torch.device("cuda", 0))
     names = dict.fromkeys(["all_to_all_single", "batch_isend_irecv", "P2POp"], mock.DEFAULT)
     with mock.patch.multiple(dist, **names, get_backend_config=lambda _: backends) as calls:
