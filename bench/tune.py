@@ -1,6 +1,7 @@
 """Tune each workload's layer, then time `auto` with the winners and with the shipped defaults."""
 
 import argparse
+import math
 import os
 import statistics
 import sys
@@ -26,10 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @contextmanager
 def tuning_from(path: Path | None) -> Iterator[None]:
-    with mock.patch.dict(os.environ, SEQFUSE_TUNING_FILE=str(path or "")):
+    try:
+        with mock.patch.dict(os.environ, SEQFUSE_TUNING_FILE=str(path or "")):
+            tuning_file.reload()
+            yield
+    finally:
         tuning_file.reload()
-        yield
-    tuning_file.reload()
 
 
 def compare(
@@ -44,12 +47,20 @@ def compare(
 
     with tuning_from(path):
         seqfuse.tune(step, timer=timer)
+    return default_and_tuned(step, device, path, repeats)
+
+
+def default_and_tuned(
+    step: measure.Step, device: torch.device, path: Path, repeats: int
+) -> dict[str, float]:
+    """Median seconds of `step`, without the tuning file `path` and with it."""
     samples: dict[str, list[float]] = {"default": [], "tuned": []}
     for _ in range(repeats):
         for name, source in (("default", None), ("tuned", path)):
             with tuning_from(source):
                 step()  # reads the file, and compiles if need be
-                samples[name].append(measure.seconds(step, device, calls=3))
+                calls = math.ceil(measure.SAMPLE_SECONDS / measure.seconds(step, device))
+                samples[name].append(measure.seconds(step, device, calls))
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

@@ -106,7 +106,8 @@ def test_the_wheel_holds_the_package_and_nothing_else(wheel, repository):
     names = set(zipfile.ZipFile(wheel).namelist())
     sources = run("git", "ls-files", "seqfuse", cwd=repository).split()
     assert {name for name in names if not name.startswith(f"{METADATA}/")} == set(sources)
-    assert {"seqfuse/py.typed", f"{METADATA}/licenses/LICENSE"} <= names
+    data = {"seqfuse/py.typed", "seqfuse/kernels/tuned.json", f"{METADATA}/licenses/LICENSE"}
+    assert data <= names
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -8,11 +8,15 @@ import torch
 import triton
 from triton.errors import TritonError
 
+from seqfuse.kernels import tiles
 from seqfuse.kernels.launch import Launcher, using
-from seqfuse.kernels.tiles import Problem, Tile, candidates, default_tile
+from seqfuse.kernels.tiles import Problem, Tile, default_tile
 
 # Milliseconds that a function takes.
 Timer = Callable[[Callable[[], object]], float]
+# Gets the name of what is about to run. Returns None, or a reason to leave it out: a caller that
+# watches from another process may know that it crashed before.
+Attempt = Callable[[str], str | None]
 
 
 class Launch(NamedTuple):
@@ -44,7 +48,7 @@ class Trial(Launcher):
             super().run(kernel, tile, programs, arguments)
         except (TritonError, RuntimeError) as error:
             if problem == self.strict:
-                raise Rejected(str(error).strip().splitlines()[0]) from error
+                raise Rejected(str(error).strip().partition("\n")[0]) from error
             raise
         if self.strict in (None, problem):
             self.launches[problem] = Launch(kernel, programs, arguments)
@@ -60,27 +64,42 @@ def problems_of(run: Callable[[], object]) -> list[Problem]:
     trial = Trial({})
     with using(trial):
         run()
+    wait_for_gpu()
     return list(trial.launches)
 
 
-def time_tiles(problem: Problem, is_right: Callable[[], bool], timer: Timer) -> Outcome:
+def time_tiles(
+    problem: Problem, is_right: Callable[[], bool], timer: Timer, attempt: Attempt = lambda _: None
+) -> Outcome:
     """Time the candidates with which `is_right`, which launches the kernel, returns True."""
     launches: dict[Tile, Launch] = {}
     discarded: dict[Tile, str] = {}
     shared: dict[tuple[int, int], Launch] = {}  # arguments depend on these alone, and are large
-    for tile in candidates(problem):
+    for tile in tiles.candidates(problem):
+        if fault := attempt(f"{problem} on {tile}"):
+            discarded[tile] = fault
+            continue
         trial = Trial({problem: tile}, strict=problem)
         try:
             with using(trial):
                 right = is_right()
         except Rejected as error:
+            wait_for_gpu()
             discarded[tile] = str(error)
             continue
         if not right:
             discarded[tile] = "wrong numbers"
         elif problem in trial.launches:
             launches[tile] = shared.setdefault((tile.rows, tile.columns), trial.launches[problem])
+    if fault := attempt(f"timing {problem}"):
+        return Outcome({}, discarded | dict.fromkeys(launches, fault))
     return Outcome(_autotune(launches, timer), discarded)
+
+
+def wait_for_gpu() -> None:
+    """Raises if a kernel has faulted, after which nothing more can run in this process."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
 
 
 class _Replay:

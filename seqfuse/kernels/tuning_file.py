@@ -1,4 +1,7 @@
-"""The tuning file: for each kind of GPU, the tiles and backends that were fastest on it."""
+"""The tuning file: for each kind of GPU, the tiles and backends that were fastest on it.
+
+The package ships one, and the user's own lies over it.
+"""
 
 import functools
 import json
@@ -20,6 +23,7 @@ FORMAT, VERSION = "seqfuse-tuning", 1
 BACKENDS = ("fused", "triton", "sdpa", "flash", "torch")
 LARGEST_TILE = Tile(rows=256, warps=16, step=256, stages=16, columns=256)
 LOCK_SECONDS = 60
+SHIPPED = Path(__file__).with_name("tuned.json")  # written by `python -m bench publish`
 
 T = TypeVar("T")
 
@@ -43,6 +47,10 @@ class Tuned:
     tiles: dict[Problem, Tile] = field(default_factory=dict)
     backends: dict[Layer, str] = field(default_factory=dict)
 
+    def __or__(self, other: "Tuned") -> "Tuned":
+        """The entries of both. Where they clash, those of `other`."""
+        return Tuned(self.tiles | other.tiles, self.backends | other.backends)
+
 
 def location() -> Path | None:
     """`SEQFUSE_TUNING_FILE`, or a file in the user's cache. An empty variable means none."""
@@ -59,12 +67,26 @@ def device_name(device: torch.device) -> str:
 
 @functools.cache
 def tuned(device: torch.device) -> Tuned:
-    """What the file says for `device`. It is read once in a process, and again after `save`."""
+    """The user's entries for `device`, over the shipped ones.
+
+    The files are read once in a process, and again after `save`.
+    """
     path, name = location(), device_name(device)
     devices = {} if path is None else _read_or_warn(path)
     if devices and name not in devices and device.type == "cuda":
         _warn(f"{path} was tuned on {', '.join(devices)}, not on {name}")
-    return devices.get(name, Tuned())
+    return shipped(device) | devices.get(name, Tuned())
+
+
+def shipped(device: torch.device) -> Tuned:
+    """The package's entries for `device`: its own model's, over those of its architecture."""
+    tables, found = _read_or_warn(SHIPPED), Tuned()
+    if tables and device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        for table in tables.values():
+            if any(problem.arch == 10 * major + minor for problem in table.tiles):
+                found |= table
+    return found | tables.get(device_name(device), Tuned())
 
 
 def reload() -> None:
@@ -88,16 +110,23 @@ def save(path: Path, device: torch.device, winners: Tuned) -> None:
                 dir=path.parent, prefix=f"{path.name}.", suffix=".unread", delete=False
             ) as kept:
                 kept.write(path.read_bytes())
-        own = devices.setdefault(device_name(device), Tuned())
-        own.tiles |= winners.tiles
-        own.backends |= winners.backends
-        draft = path.with_name(f"{path.name}.draft")  # the lock makes this name ours
-        with draft.open("w", encoding="utf-8") as file:
-            json.dump(_document(devices), file, indent=1)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        write(path, merged(devices, {device_name(device): winners}))
     reload()
+
+
+def merged(old: dict[str, Tuned], new: dict[str, Tuned]) -> dict[str, Tuned]:
+    """The tables of two files, by device name. Where entries clash, those of `new`."""
+    return old | {name: old.get(name, Tuned()) | table for name, table in new.items()}
+
+
+def write(path: Path, devices: dict[str, Tuned]) -> None:
+    """Replace the file in one step. Only one process may do so at a time."""
+    draft = path.with_name(f"{path.name}.draft")
+    with draft.open("w", encoding="utf-8") as file:
+        file.write(json.dumps(_document(devices), indent=1) + "\n")
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
 
 
 def read(path: Path) -> dict[str, Tuned]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,7 +19,7 @@ from seqfuse.ops.options import Extras, Options
 from seqfuse.tools.accuracy import Results, evaluate, worst_error
 
 if TYPE_CHECKING:
-    from seqfuse.kernels.autotune import Timer
+    from seqfuse.kernels.autotune import Attempt, Timer
 
 # A candidate replaces the default only if it is faster by more than timings scatter.
 MARGIN = 0.98
@@ -133,6 +134,25 @@ def tune(
     path = tuning_file.location()
     if path is None:
         raise ValueError("SEQFUSE_TUNING_FILE is empty, so there is nowhere to save: unset it")
+    replicas = replicas_of(step)
+    if not replicas:
+        raise ValueError("step made no call of seqfuse's attention, so there is nothing to tune")
+    if timer is None and not all(replica.like.is_cuda for replica in replicas):
+        raise RuntimeError(
+            "tuning needs tensors on a GPU: interpreted kernels say nothing of speed"
+        )
+
+    winners = Tuned()
+    while replicas:
+        replica = replicas.pop(0)  # so that its tensors are freed before the next one's are made
+        tune_replica(replica, winners, report, timer)
+        tuning_file.save(path, replica.like.device, winners)
+    report(f"Saved to {path}")
+    return winners
+
+
+def replicas_of(step: Callable[[], object]) -> list[Replica]:
+    """One for each kind of attention call that `step` makes."""
     replicas: dict[Layer, Replica] = {}
 
     def observe(like: Tensor, seen: call.Call, extras: Extras) -> None:
@@ -141,45 +161,34 @@ def tune(
 
     with call.observed(observe):
         step()
-    if not replicas:
-        raise ValueError("step made no call of seqfuse's attention, so there is nothing to tune")
-    if timer is None and not all(replica.like.is_cuda for replica in replicas.values()):
-        raise RuntimeError(
-            "tuning needs tensors on a GPU: interpreted kernels say nothing of speed"
-        )
-
-    winners = Tuned()
-    while replicas:
-        replica = replicas.pop(next(iter(replicas)))
-        report(str(replica.layer))
-        with (
-            torch.enable_grad(),
-            torch.cuda.device(replica.like.device.index if replica.like.is_cuda else -1),
-        ):
-            _tune(replica, winners, report, timer)
-        tuning_file.save(path, replica.like.device, winners)
-    report(f"Saved to {path}")
-    return winners
+    return list(replicas.values())
 
 
-def _tune(
-    replica: Replica, winners: Tuned, report: Callable[[str], object], timer: "Timer | None"
+def tune_replica(
+    replica: Replica,
+    winners: Tuned,
+    report: Callable[[str], object],
+    timer: "Timer | None",
+    attempt: "Attempt" = lambda _: None,
 ) -> None:
+    """Add the replica's backend to `winners`, and the tiles that are not among them yet."""
     from seqfuse.kernels import autotune, launch, tiles
 
-    timer, like = timer or autotune.gpu_timer, replica.like
-    replica.fill()
+    timer, like, layer = timer or autotune.gpu_timer, replica.like, replica.layer
     finer = torch.float64 if like.itemsize >= 4 else torch.float32
-    plain, truth = replica.results("torch"), replica.results("torch", finer)
+    report(str(layer))
 
-    def is_right(backend: str) -> Callable[[], bool]:
-        return lambda: worst_error(replica.results(backend), plain, truth, like.dtype).share <= 1
+    def is_right(backend: str) -> bool:
+        return worst_error(replica.results(backend), plain, truth, like.dtype).share <= 1
 
-    backends = selection.usable(like, replica.layer)
-    for backend in (name for name in backends if name in ("fused", "triton")):
-        for problem in autotune.problems_of(replica.step(backend)):
+    def is_right_on(chosen: dict[tiles.Problem, tiles.Tile], backend: str) -> bool:
+        with launch.using(autotune.Trial(chosen)):
+            return is_right(backend)
+
+    def choose_tiles(backend: str, problems: Sequence[tiles.Problem]) -> None:
+        for problem in problems:
             if problem not in winners.tiles:
-                outcome = autotune.time_tiles(problem, is_right(backend), timer)
+                outcome = autotune.time_tiles(problem, partial(is_right, backend), timer, attempt)
                 for tile, reason in outcome.discarded.items():
                     report(f"  {problem.kernel}: discarded {tile}: {reason}")
                 if outcome.milliseconds:
@@ -188,16 +197,35 @@ def _tune(
                         problem.kernel, outcome.milliseconds, default, report
                     )
 
-    times = {}
-    with launch.using(autotune.Trial(winners.tiles)):
-        for backend in backends:
-            if is_right(backend)():
-                times[backend] = timer(replica.step(backend))
+    def time_backend(backend: str) -> float | str:
+        """Milliseconds on its best tiles, or why it is discarded."""
+        name = f"{backend} on {layer}"
+        if fault := attempt(name):
+            return fault
+        problems = autotune.problems_of(replica.step(backend))
+        choose_tiles(backend, problems)
+        if attempt(f"{name}, tuned") or not is_right_on(winners.tiles, backend):
+            attempt(name)
+            if not is_right_on({}, backend):
+                return "wrong numbers"
+            # Training and inference share tiles, but not machine code.
+            report(f"  {backend}: fails on the tuned tiles, so it keeps the defaults")
+            winners.tiles |= {problem: tiles.default_tile(problem) for problem in problems}
+        attempt(name)
+        with launch.using(autotune.Trial(winners.tiles)):
+            return timer(replica.step(backend))
+
+    with torch.enable_grad(), torch.cuda.device(like.device.index if like.is_cuda else -1):
+        replica.fill()
+        plain, truth = replica.results("torch"), replica.results("torch", finer)
+        times = {}
+        for backend in selection.usable(like, layer):
+            outcome = time_backend(backend)
+            if isinstance(outcome, str):
+                report(f"  backend: discarded {backend}: {outcome}")
             else:
-                report(f"  backend: discarded {backend}: wrong numbers")
-    winners.backends[replica.layer] = _best(
-        "backend", times, selection.shipped(like, replica.layer), report
-    )
+                times[backend] = outcome
+    winners.backends[layer] = _best("backend", times, selection.shipped(like, layer), report)
 
 
 def _best(name: str, times: dict[Any, float], default: Any, report: Callable[[str], object]) -> Any:

@@ -27,7 +27,8 @@ PROBLEM = Problem("streaming_forward", 90, 2, 72, 1024, False, 0, False, False)
 
 
 @pytest.fixture
-def path(tmp_path):
+def path(tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning_file, "SHIPPED", tmp_path / "shipped.json")
     with bench_tune.tuning_from(tmp_path / "deep" / "tuning.json"):
         yield tuning_file.location()
 
@@ -111,6 +112,40 @@ def test_wrong_and_oversized_candidates_are_discarded(path, tiles):
     assert list(winners.tiles.values()) == [Tile(64, 4)]
     assert sum("wrong numbers" in line for line in lines) == 1
     assert sum("out of resource" in line for line in lines) == 1
+
+
+def test_what_crashed_before_is_left_out(tiles):
+    tensors, winners, lines = CASE.block(), Tuned(), []
+    (replica,) = tuning.replicas_of(lambda: seqfuse.attention_block(**tensors, num_heads=1))
+
+    def attempt(name):
+        return "it crashed" if name.startswith("fused") or "warps=8" in name else None
+
+    tiles.clear()
+    tuning.tune_replica(replica, winners, lines.append, lambda function: 1.0, attempt)
+    assert {(name, tile.warps) for name, tile in tiles if "norm" not in name} == {
+        ("short_forward", 4)
+    }
+    assert "  backend: discarded fused: it crashed" in lines
+    assert list(winners.backends) == [replica.layer]
+
+
+def test_a_winner_that_is_wrong_in_another_call_gives_way_to_the_default(tiles):
+    tensors, real = CASE.qkv(), launch.Launcher.run
+    (replica,) = tuning.replicas_of(lambda: seqfuse.attention(**tensors))
+    winners = Tuned()
+    tuning.tune_replica(replica, winners, print, lambda function: 1.0)
+    ((problem, default),) = winners.tiles.items()
+    winners.tiles[problem] = wrong = candidates(problem)[1]
+
+    def faulty(self, kernel, tile, programs, arguments):
+        real(self, kernel, tile, programs, arguments)
+        if tile == wrong:
+            arguments[3].data[0, -1] += 0.1
+
+    with mock.patch.object(launch.Launcher, "run", faulty):
+        tuning.tune_replica(replica, winners, print, lambda function: 1.0)
+    assert winners.tiles == {problem: default}
 
 
 def tune_a_shard(path):
@@ -219,6 +254,36 @@ def test_a_file_from_another_gpu_gives_a_warning(path):
     tuning_file.save(path, torch.device("cpu"), Tuned({PROBLEM: Tile(64, 4, 32, 2)}))
     with mock.patch("torch.cuda.get_device_name", return_value="B"), pytest.warns(match="not on B"):
         assert tuning_file.tuned(torch.device("cuda", 0)) == Tuned()
+
+
+def test_the_shipped_table_opens_and_holds_only_gpus():
+    assert tuning_file.SHIPPED.is_file()
+    assert "cpu" not in tuning_file.read(tuning_file.SHIPPED)
+
+
+def test_a_users_file_over_this_model_over_its_architecture(path):
+    first, second, third = (replace(PROBLEM, head_dim=n) for n in (32, 64, 72))
+    sibling, model, user = (Tile(64, 4, 32, stages) for stages in (2, 3, 4))
+    layer = tuning_file.Layer(True, "bfloat16", 72, 16, True, True, False, True)
+    shipped = {
+        "H200": Tuned({second: model, third: model}),
+        "H100": Tuned(dict.fromkeys([first, second, third], sibling), {layer: "fused"}),
+        "A100": Tuned({replace(first, arch=80): sibling}, {layer: "triton"}),
+    }
+    tuning_file.write(tuning_file.SHIPPED, shipped)
+    path.parent.mkdir()
+    tuning_file.write(path, {"H200": Tuned({third: user})})
+
+    def on(name, capability, own_file):
+        gpu = {"get_device_name": lambda _: name, "get_device_capability": lambda _: capability}
+        with bench_tune.tuning_from(own_file), mock.patch.multiple(torch.cuda, **gpu):
+            return tuning_file.tuned(torch.device("cuda", 0))
+
+    tiles = {first: sibling, second: model, third: user}
+    assert on("H200", (9, 0), path) == Tuned(tiles, {layer: "fused"})
+    assert on("H200", (9, 0), None) == Tuned(tiles | {third: model}, {layer: "fused"})
+    assert on("B200", (10, 0), None) == Tuned()
+    assert tuning_file.shipped(torch.device("cpu")) == Tuned()
 
 
 @pytest.mark.parametrize("itemsize", [2, 4])
