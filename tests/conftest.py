@@ -1,7 +1,9 @@
+import multiprocessing
+
 import pytest
 import torch
 
-from tests.support import EMULATED, environment, quick, ranks
+from tests.support import EMULATED, ON_GPU, environment, quick, ranks
 
 environment.configure()
 collect_ignore = [] if EMULATED else ["compiled"]
@@ -10,6 +12,14 @@ collect_ignore = [] if EMULATED else ["compiled"]
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _few_idle_ranks():
+    """On a GPU each rank holds a CUDA context. Pools of 2, 3 and 4 ranks may stay."""
+    yield
+    if ON_GPU and len(multiprocessing.active_children()) > 2 + 3 + 4:
+        ranks.close()
 
 
 @pytest.fixture

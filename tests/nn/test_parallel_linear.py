@@ -57,7 +57,7 @@ def mlp(bias=True, dtype=torch.float64):
 
 def check(dense, pair, shape, dim, sizes=None, call=None, input_grad=True, **tolerances):
     dense.zero_grad(), pair.zero_grad()
-    x = torch.randn(*shape, 5, dtype=dense[0].weight.dtype, requires_grad=True)
+    x = torch.randn(*shape, 5).to(dense[0].weight).requires_grad_()
     expected = dense(x)
     dy = torch.randn_like(expected)
     expected.backward(dy)
