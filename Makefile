@@ -4,7 +4,8 @@ OLDEST := .venv-oldest/bin
 # One rank per GPU, or two on the CPU.
 RANKS = $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count() or 2)")
 
-.PHONY: demo test test-more test-compiled test-slow test-install test-oldest lint audit gpu-report
+.PHONY: demo test test-more test-compiled test-slow test-install test-oldest lint audit
+.PHONY: gpu-report gpu-tests gpu-tune gpu-publish test-rehearsal
 
 demo: .venv/runtime
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node $(RANKS) examples/video_block.py
@@ -32,9 +33,25 @@ test-oldest: .venv-oldest/ready
 audit: .venv/runtime
 	$(BIN)/python -m bench compile --arch sm_90
 
-# With the machine's own Python: it installs nothing. STAGES="check tests" picks stages.
+# With the machine's own Python: they install nothing, and each ends within nine minutes.
+# STAGES="check tests" picks stages, and OPTIONS=--rehearse runs small sizes on the CPU.
 gpu-report:
-	$(PYTHON) -m bench gpu_report $(STAGES)
+	$(PYTHON) -m bench gpu_report $(STAGES) $(OPTIONS)
+
+gpu-tests:
+	$(PYTHON) -m bench gpu_report $(or $(STAGES),all-tests) $(OPTIONS)
+
+gpu-tune:
+	$(PYTHON) -m bench gpu_report $(or $(STAGES),all-tuning) $(OPTIONS)
+
+# Needs no GPU. FROM names the folders that the three above wrote.
+gpu-publish: .venv/runtime
+	$(BIN)/python -m bench publish $(FROM) $(OPTIONS)
+
+# All four on the CPU, under the oldest versions: those are what GPU machines tend to have.
+test-oldest: test-rehearsal
+test-rehearsal: .venv-oldest/ready
+	$(OLDEST)/pytest -q -m slow tests/bench/test_gpu_rehearsal.py
 
 lint: .venv/dev
 	$(BIN)/ruff check .

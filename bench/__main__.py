@@ -10,10 +10,12 @@ from collections.abc import Sequence
 COMMANDS = {
     "attention": "time and peak memory of a whole layer, beside its peers",
     "compile": "compile the kernels for a GPU architecture, and audit the machine code",
-    "gpu_report": "everything that needs one GPU, in stages of under ten minutes",
+    "counters": "what each kernel costs, counted on the emulator; no GPU needed",
+    "gpu_report": "measure, test or tune on one GPU, in under nine minutes",
     "linear": "tensor-parallel linears on a slow link, and the two halves of backward",
     "overlap": "how much of the transfer between ranks is hidden, and how many bytes it is",
     "plot": "draw the results of `attention`",
+    "publish": "turn the results of `gpu_report` into the shipped table and the docs' figures",
     "tune": "tune the workloads on this GPU, and time them tuned and with the defaults",
     "scaling": "saved bytes, growth with tokens and windows, and Python overhead",
 }

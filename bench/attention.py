@@ -71,13 +71,15 @@ def main(args: argparse.Namespace) -> int:
         gc.collect()
 
     print("", *map(targets.describe, run["targets"]), f"Saved {args.out}", sep="\n")
-    return int(
-        any(
-            entry["status"] == "wrong" or (entry["status"] == "failed" and name in OURS)
-            for result in run["results"]
-            for entries in result["passes"].values()
-            for name, entry in entries.items()
-        )
+    return int(any(map(has_fault, run["results"])))
+
+
+def has_fault(result: Json) -> bool:
+    """Whether any contender's numbers are wrong, or one of ours failed."""
+    return any(
+        entry["status"] == "wrong" or (entry["status"] == "failed" and name in OURS)
+        for entries in result["passes"].values()
+        for name, entry in entries.items()
     )
 
 

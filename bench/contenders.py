@@ -109,6 +109,7 @@ PEERS: dict[str, Builder] = {
     "flex": _flex,
     "flash-attn": _flash_attn,
 }
+INDUCTOR_PEERS = ("compiled", "flex")
 CONTENDERS: dict[str, Builder] = {
     **OURS,
     **PEERS,

@@ -32,13 +32,21 @@ def seconds(step: Step, device: torch.device, calls: int = 1) -> float:
 
 
 def interleaved(
-    steps: Mapping[K, Step], device: torch.device, repeats: int
+    steps: Mapping[K, Step],
+    device: torch.device,
+    repeats: int,
+    before: Callable[[K], object] = lambda key: None,
 ) -> Iterator[dict[K, float]]:
     """Rounds of one sample each. The order turns, so that drift falls on all steps alike."""
-    calls = {key: math.ceil(SAMPLE_SECONDS / seconds(step, device)) for key, step in steps.items()}
+
+    def sample(key: K, calls: int) -> float:
+        before(key)
+        return seconds(steps[key], device, calls)
+
+    calls = {key: math.ceil(SAMPLE_SECONDS / sample(key, 1)) for key in steps}
     order = list(steps)
     for _ in range(repeats):
-        yield {key: seconds(steps[key], device, calls[key]) for key in order}
+        yield {key: sample(key, calls[key]) for key in order}
         order = order[1:] + order[:1]
 
 

@@ -12,11 +12,16 @@ from bench.record import Json
 
 
 def race(
-    problem: Problem, builders: Mapping[str, Builder], repeats: int, say: Callable[[str], None]
+    problem: Problem,
+    builders: Mapping[str, Builder],
+    repeats: int,
+    say: Callable[[str], None],
+    attempt: Callable[[str, str], str | None] = lambda which, name: None,
 ) -> Json:
     """`result["passes"][pass][contender]` has a `status`: ok, unavailable, failed or wrong.
 
     With ok come `seconds` (the median of `samples`) and `peak_bytes`; with the others, a `reason`.
+    `attempt` is told the pass and the contender before they run, and may return why they must not.
     """
     say("reference")
     problem.expected  # noqa: B018 (computed out here, so that no contender is blamed for it)
@@ -26,6 +31,9 @@ def race(
         say(f"checking {name}")
         contender = None
         for which in PASSES:
+            if fault := attempt(which, name):
+                passes[which][name] = {"status": "failed", "reason": fault}
+                continue
             try:
                 contender = contender or builder(problem)
                 entry = _checked(problem, contender, which)
@@ -36,13 +44,15 @@ def race(
             except Unavailable as error:
                 entry = {"status": "unavailable", "reason": str(error)}
             except Exception as error:  # out of memory, or a shape or pass that it lacks
+                measure.wait_for(problem.device)  # after an illegal access, all others would fail
                 reason = " ".join(f"{type(error).__name__}: {error}".split())
                 entry = {"status": "failed", "reason": reason[:2000]}
             passes[which][name] = entry
 
     for which in PASSES:
         rounds = []
-        for times in measure.interleaved(steps[which], problem.device, repeats):
+        before = functools.partial(attempt, which)
+        for times in measure.interleaved(steps[which], problem.device, repeats, before):
             rounds.append(times)
             say(f"timing {which}, round {len(rounds)} of {repeats}")
         for name in steps[which]:

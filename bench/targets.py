@@ -8,7 +8,7 @@ from bench.problem import PASSES
 from bench.record import Json
 from bench.workloads import CPU_TARGET
 
-SHORT_GROUPS = ("temporal-16", "opensora-360p-windowed", "opensora-720p-windowed")
+SHORT_GROUPS = ("temporal-16", "opensora-720p-windowed", "opensora-360p-windowed")
 LONG_DENSE = ("opensora-720p-spatial", "wan-dense")
 
 
@@ -19,11 +19,21 @@ def speedup(entries: Json, over: Sequence[str], name: str = "auto") -> float | N
     return min(rivals) / timed[name] if rivals and name in timed else None
 
 
+def of_workload(name: str) -> list[tuple[str, list[str], float]]:
+    """Its targets on a GPU: what the rivals are called, who they are, and the least speed-up."""
+    if name in SHORT_GROUPS:
+        return [("eager", ["eager"], 3), ("compiled", ["compiled"], 1.3)]
+    return [("the best peer", list(PEERS), 0.95)] if name in LONG_DENSE else []
+
+
 def evaluate(record: Json) -> list[Json]:
     """A row for each target that this run bears on. A `target` of None is only reported."""
+    if record.get("rehearsal"):  # the GPU's rows, but nothing is met or missed
+        rows = _on_gpu(record, "Rehearsal on a CPU")
+        return [_row(row["what"], row["ratio"], None) for row in rows]
     if record["hardware"]["device"] == "cpu":
         return list(_on_cpu(record))
-    return list(_on_gpu(record)) if record["size"] == "full" else []
+    return list(_on_gpu(record, record["hardware"]["name"])) if record["size"] == "full" else []
 
 
 def describe(row: Json) -> str:
@@ -51,16 +61,12 @@ def _on_cpu(record: Json) -> Iterator[Json]:
             yield _row(f"CPU, {dtype}, {which}, geometric mean of auto over eager", mean, target)
 
 
-def _on_gpu(record: Json) -> Iterator[Json]:
-    gpu = record["hardware"]["name"]
+def _on_gpu(record: Json, gpu: str) -> Iterator[Json]:
     for result in record["results"]:
         name = result["workload"]["name"]
         if result["dtype"] == "float32":
             continue
         for which, entries in result["passes"].items():
             what = f"{gpu}, {name}, {result['dtype']}, {which}, auto over"
-            if name in SHORT_GROUPS:
-                yield _row(f"{what} eager", speedup(entries, ["eager"]), 3)
-                yield _row(f"{what} compiled", speedup(entries, ["compiled"]), 1.3)
-            elif name in LONG_DENSE:
-                yield _row(f"{what} the best peer", speedup(entries, list(PEERS)), 0.95)
+            for label, rivals, target in of_workload(name):
+                yield _row(f"{what} {label}", speedup(entries, rivals), target)

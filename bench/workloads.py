@@ -88,6 +88,17 @@ CPU_SIZE = _by_name(
     replace(FULL_SIZE["vit-b"], batch=8),
 )
 
+
+def _tiny(workload: Workload) -> Workload:
+    """Windows are short, and a dense video is just long enough for the streaming kernels."""
+    grid = tuple(min(length, 3 if workload.window else 6) for length in workload.grid)
+    rope = workload.rope and (16, 0, 0)
+    return replace(workload, batch=1, grid=grid, width=32, heads=2, rope=rope)
+
+
+# For rehearsing the GPU's commands, where Triton's interpreter must get through the kernels.
+TINY_SIZE = _by_name(*map(_tiny, FULL_SIZE.values()))
+
 # The three layers over which the speed-up on a CPU is averaged. They have one size.
 CPU_TARGET = _by_name(
     Workload("cpu-short", 400, (16,), None, 1152, 16, True, None),

@@ -88,6 +88,34 @@ def test_what_cannot_run_gives_its_reason():
     assert ON_GPU or "interpreter is never timed" in entries["triton"]["reason"]
 
 
+def test_a_contender_that_crashed_before_is_not_run_again():
+    running, ran = [], []
+
+    def attempt(which, name):
+        running[:] = which, name
+        return "it crashed" if running == [PASSES[1], "auto"] else None
+
+    def watched(name, problem):
+        layer = CONTENDERS[name](problem).layer
+        return Contender(lambda x: (ran.append((name, *running)), layer(x))[1])
+
+    builders = {name: functools.partial(watched, name) for name in ("auto", "eager")}
+    result = race(Problem(PLAIN, DEVICE, torch.float32), builders, 2, print, attempt)
+    assert result["passes"][PASSES[1]]["auto"] == {"status": "failed", "reason": "it crashed"}
+    assert attention.has_fault(result)
+    # Whatever runs was the last to be announced, in the timed rounds too.
+    assert set(ran) == {("auto", PASSES[0], "auto"), *(("eager", p, "eager") for p in PASSES)}
+
+
+def test_a_fault_that_ruins_the_device_is_not_blamed_on_the_next_contender(monkeypatch):
+    def ruined(device):
+        raise RuntimeError("an illegal memory access")
+
+    monkeypatch.setattr(measure, "wait_for", ruined)
+    with pytest.raises(RuntimeError, match="illegal"):
+        passes(PLAIN, named("auto", "eager"))
+
+
 def test_rounds_are_interleaved():
     order = []
     steps = {name: functools.partial(order.append, name) for name in "abc"}
