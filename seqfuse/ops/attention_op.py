@@ -1,5 +1,7 @@
 """The op behind `attention`: q, k and v in, attention out."""
 
+import math
+
 from torch import Tensor
 
 from seqfuse.layout.spec import SpecGrads, wide
@@ -48,12 +50,14 @@ def _backward(saved: Saved) -> Tensors:
         q, k, v = (by_token(tensor, 2) for tensor in saved.operands)
         out, lse = saved.outputs[:2]
         local = (q, k, v), Attended(by_token(out, 2), by_token(lse, 1))
-    grads = _gradient_like(saved)
-    dq, dk, dv = (by_token(grad, 2) for grad in grads)
+    # Viewed only once they are filled, so that a backend can hand its own results over.
+    shapes = dout.shape, saved.key_shape, saved.key_shape
+    dq, dk, dv = (dout.new_empty((s[0], math.prod(s[1:-2]), *s[-2:])) for s in shapes)
     sums = SpecGrads.zeros(call.spec, bias=saved.wanted[-1])
     cotangents = Cotangents(by_token(dout, 2), None if dlse is None else by_token(dlse, 1))
     kept = Kept(saved.outputs.stash, saved.outputs.stats)
     strategies.of(call).attention_backward(local, kept, cotangents, (dq, dk, dv), sums)
+    grads = (grad.view(shape) for grad, shape in zip((dq, dk, dv), shapes, strict=True))
     return *grads, *extras_gradients(sums, saved.extras)
 
 

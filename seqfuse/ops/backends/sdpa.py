@@ -9,11 +9,13 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 from torch.backends import cuda
+from torch.nn.attention import SDPBackend
 
 from seqfuse.ops.backends.base import QKV
 
 aten = torch.ops.aten
 CUDA_GRID_LIMIT = 65535  # the CUDA kernels put the batch and the heads on axes that end here
+VECTOR_BYTES = 16  # they load this many at a time, and not all of them check the address
 
 
 class Kernel(ABC):
@@ -45,11 +47,12 @@ class CpuFlash(Kernel):
 class Cudnn(Kernel):
     def forward(self, inputs: QKV) -> tuple[Tensor, Tensor]:
         op = aten._scaled_dot_product_cudnn_attention
-        out, lse, *_ = op(*map(_packed, inputs), None, True, 0.0, self.causal, scale=self.scale)
+        out, lse, *_ = op(*map(_aligned, inputs), None, True, 0.0, self.causal, scale=self.scale)
         return out, lse.view(out.shape[:3])
 
     def backward(self, inputs: QKV, out: Tensor, lse: Tensor, dout: Tensor) -> QKV:
-        tensors = *map(_packed, (dout, *inputs, out)), lse.contiguous()[..., None]
+        q, k, v = map(_aligned, inputs)
+        tensors = _as_output(dout, q), q, k, v, _as_output(out, q), _dense(lse)[..., None]
         seed, lengths = _no_seed(out), (inputs[0].shape[2], inputs[1].shape[2])
         dq, dk, dv = aten._scaled_dot_product_cudnn_attention_backward(
             *tensors, seed, seed, None, None, None, *lengths, 0.0, self.causal, scale=self.scale
@@ -60,11 +63,11 @@ class Cudnn(Kernel):
 class Flash(Kernel):
     def forward(self, inputs: QKV) -> tuple[Tensor, Tensor]:
         op = aten._scaled_dot_product_flash_attention
-        out, lse, *_ = op(*map(_packed, inputs), 0.0, self.causal, scale=self.scale)
+        out, lse, *_ = op(*map(_aligned, inputs), 0.0, self.causal, scale=self.scale)
         return out, lse
 
     def backward(self, inputs: QKV, out: Tensor, lse: Tensor, dout: Tensor) -> QKV:
-        tensors = *map(_packed, (dout, *inputs, out)), lse.contiguous()
+        tensors = _by_token(dout), *map(_aligned, inputs), _by_token(out), _dense(lse)
         lengths = inputs[0].shape[2], inputs[1].shape[2]
         state = out.new_empty(2, dtype=torch.uint64)  # of the generator: unread without dropout
         dq, dk, dv = aten._scaled_dot_product_flash_attention_backward(
@@ -76,13 +79,13 @@ class Flash(Kernel):
 class Efficient(Kernel):
     def forward(self, inputs: QKV) -> tuple[Tensor, Tensor]:
         op = aten._scaled_dot_product_efficient_attention
-        out, lse, *_ = op(*map(_packed, inputs), None, True, 0.0, self.causal, scale=self.scale)
+        out, lse, *_ = op(*map(_aligned, inputs), None, True, 0.0, self.causal, scale=self.scale)
         return out, lse[..., : out.shape[2]]
 
     def backward(self, inputs: QKV, out: Tensor, lse: Tensor, dout: Tensor) -> QKV:
         # It keeps the log-sum-exp in rows of a multiple of 32, padded with +inf.
-        lse = torch.nn.functional.pad(lse, (0, -lse.shape[2] % 32), value=torch.inf).contiguous()
-        tensors = *map(_packed, (dout, *inputs)), None, _packed(out), lse
+        lse = _dense(torch.nn.functional.pad(lse, (0, -lse.shape[2] % 32), value=torch.inf))
+        tensors = _by_token(dout), *map(_aligned, inputs), None, _by_token(out), lse
         seed, wanted = _no_seed(out), [True, True, True, False]
         dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(
             *tensors, seed, seed, 0.0, wanted, self.causal, scale=self.scale
@@ -90,8 +93,18 @@ class Efficient(Kernel):
         return dq, dk, dv
 
 
+KERNELS: dict[int, type[Kernel]] = {
+    SDPBackend.CUDNN_ATTENTION.value: Cudnn,
+    SDPBackend.FLASH_ATTENTION.value: Flash,  # also FA3 or FA4, once the user has activated it
+    SDPBackend.EFFICIENT_ATTENTION.value: Efficient,
+}
+
+
 def kernel_for(inputs: QKV, causal: bool, scale: float, backward: bool) -> Kernel | None:
-    """The fastest of PyTorch's kernels that takes these tensors, if any does."""
+    """The fused kernel that `scaled_dot_product_attention` would take, if it would take one.
+
+    PyTorch knows the user's priority order, and which versions of cuDNN it trusts.
+    """
     q, k, v = inputs
     if scale <= 0:  # some mask with -inf before they scale
         return None
@@ -102,24 +115,52 @@ def kernel_for(inputs: QKV, causal: bool, scale: float, backward: bool) -> Kerne
     # The checks look at the current GPU, and learn from `requires_grad` that backward must work.
     with torch.cuda.device(q.device), torch.enable_grad():
         q, k, v = (t.detach().requires_grad_(backward) for t in inputs)
-        params = cuda.SDPAParams(q, k, v, None, 0.0, causal, q.shape[1] != k.shape[1])
-        if torch.cuda.get_device_capability(q.device)[0] >= 9 and cuda.can_use_cudnn_attention(
-            params
-        ):
-            return Cudnn(causal, scale)
-        if cuda.can_use_flash_attention(params):
-            return Flash(causal, scale)
-        if q.shape[1] == k.shape[1] and cuda.can_use_efficient_attention(params):
-            return Efficient(causal, scale)
-    return None
+        shared_keys = q.shape[1] != k.shape[1]
+        if not cuda.math_sdp_enabled():  # the choice then raises if no fused kernel fits
+            params = cuda.SDPAParams(q, k, v, None, 0.0, causal, shared_keys)
+            fused = cuda.can_use_cudnn_attention(params) or cuda.can_use_flash_attention(params)
+            if not fused and not cuda.can_use_efficient_attention(params):
+                return None
+        choice = torch._fused_sdp_choice(q, k, v, is_causal=causal, enable_gqa=shared_keys)
+    return KERNELS[choice](causal, scale) if choice in KERNELS else None
 
 
-def _packed(tensor: Tensor) -> Tensor:
-    """Laid out as `[N, L, heads, D]` from an aligned address, which every CUDA kernel takes."""
-    by_token = tensor.transpose(1, 2)
-    if not by_token.is_contiguous() or tensor.storage_offset() % 8:
-        by_token = by_token.clone(memory_format=torch.contiguous_format)
-    return by_token.transpose(1, 2)
+def _aligned(tensor: Tensor) -> Tensor:
+    """`tensor`, copied only if a head is not whole vectors, or if an axis is broadcast."""
+    *strides, last = tensor.stride()
+    whole = all(stride and stride * tensor.itemsize % VECTOR_BYTES == 0 for stride in strides)
+    if whole and last == 1 and _starts_aligned(tensor):
+        return tensor
+    return tensor.transpose(1, 2).clone(memory_format=torch.contiguous_format).transpose(1, 2)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """Contiguous and aligned. `contiguous` alone would keep the offset of a slice."""
+    if tensor.is_contiguous() and _starts_aligned(tensor):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _by_token(tensor: Tensor) -> Tensor:
+    """Dense as `[N, L, heads, D]`."""
+    return _aligned(_dense(tensor.transpose(1, 2)).transpose(1, 2))
+
+
+def _as_output(tensor: Tensor, q: Tensor) -> Tensor:
+    """Laid out as cuDNN's forward lays out its output for `q`.
+
+    PyTorch caches the plan of cuDNN's backward by the strides of q, k and v alone, so the output
+    and its gradient must have the same strides in every call, PyTorch's own included.
+    """
+    strides = torch.empty_like(q, device="meta").stride()
+    pairs = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    if all(size == 1 or own == wanted for size, own, wanted in pairs) and _starts_aligned(tensor):
+        return tensor.as_strided(tensor.shape, strides)
+    return torch.empty_like(q).copy_(tensor)
+
+
+def _starts_aligned(tensor: Tensor) -> bool:
+    return tensor.data_ptr() % VECTOR_BYTES == 0
 
 
 def _no_seed(like: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from seqfuse.layout.spec import Spec, part
@@ -31,13 +32,28 @@ class Rows:
         return taken.unflatten(1, (self.count, self.size))
 
     def put(self, tensor: Tensor, values: Tensor) -> None:
-        """The reverse of `take`."""
-        tensor, values = tensor[self.samples], values.flatten(1, 2).to(tensor.dtype)
+        """The reverse of `take`. `values` must be fresh: `tensor` may take over their memory."""
+        values = values.flatten(1, 2).to(tensor.dtype)
         entries = slice(self.start, self.start + self.count * self.size)
-        if self.table is None:
-            tensor[:, entries] = values
+        if self.table is not None:
+            tensor[self.samples].index_copy_(1, self.table[entries].long(), values)
+        elif _can_take_over(tensor, values):
+            tensor.set_(values.untyped_storage(), 0, tensor.shape, tensor.stride())
         else:
-            tensor.index_copy_(1, self.table[entries].long(), values)
+            tensor[self.samples, entries] = values
+
+
+def _can_take_over(tensor: Tensor, values: Tensor) -> bool:
+    """Whether `tensor` can get the memory of `values` in place of a copy, with nothing to tell.
+
+    PyTorch's fused kernels allocate their own results, so this saves a pass over each of them.
+    It never holds for a view of a larger buffer, such as an exchange's.
+    """
+    if tensor.shape != values.shape or not (tensor.is_contiguous() and values.is_contiguous()):
+        return False
+    own, other = tensor.untyped_storage(), values.untyped_storage()
+    users = torch._C._storage_Use_Count(own._cdata)  # `tensor` and `own` are two
+    return users == 2 and own.nbytes() == other.nbytes() == tensor.nbytes
 
 
 class Slab(NamedTuple):

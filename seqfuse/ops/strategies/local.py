@@ -33,10 +33,15 @@ class Local(Strategy):
         self.backend.attend_backward(*local, cotangents, grads, self.spec, sums)
 
     def block(self, x: Tensor, weights: Weights) -> tuple[Tensor, Kept]:
-        rows = x.shape[0] * x.shape[1] * self.head[0]
-        kept = Kept.new(x, (4 if self.call.options.save else 1) * rows * self.head[1], rows)
         y = x.new_empty((*x.shape[:2], weights.out_weight.shape[0]))
-        self.backend.block(x, weights, self._result(y, kept), self.spec)
+        if self.call.options.save:
+            rows = x.shape[0] * x.shape[1] * self.head[0]
+            kept = Kept.new(x, 4 * rows * self.head[1], rows)
+            result = self._result(y, kept)
+        else:
+            kept = Kept.new(x)
+            result = BlockResult(y, None, *new_attended(x, (*x.shape[:2], *self.head)))
+        self.backend.block(x, weights, result, self.spec)
         return y, kept
 
     def block_backward(
@@ -56,8 +61,8 @@ class Local(Strategy):
         projections.qkv(x.flatten(0, 1), one_piece(dqkv)[0])
 
     def _result(self, y: Tensor, kept: Kept) -> BlockResult:
-        """The stash is attention's output, and in training the packed QKV after it."""
+        """The stash is attention's output, and the packed QKV after it."""
         tokens, cut = y.shape[:2], kept.stats.numel() * self.head[1]
-        qkv = kept.stash[cut:].view(*tokens, 3, *self.head) if self.call.options.save else None
+        qkv = kept.stash[cut:].view(*tokens, 3, *self.head)
         out = kept.stash[:cut].view(*tokens, *self.head)
         return BlockResult(y, qkv, out, kept.stats.view(out.shape[:3]))
