@@ -193,6 +193,7 @@ def _rank(
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)}
     backend = "gloo" if loopback else "nccl"
     store = dist.FileStore(f"{folder}/store", ranks)  # type: ignore[attr-defined]
+    os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")  # or exchanges queue behind compute
     dist.init_process_group(backend, None, TIMEOUT, ranks, rank, store)
     link = Link(rank, ranks, device, loopback, store)
     (folder / str(rank)).write_bytes(pickle.dumps(function(link, *arguments)))

@@ -62,6 +62,7 @@ def main():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
     if sharded:
+        os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")  # or exchanges queue behind compute
         dist.init_process_group("gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl")
 
     original = ViTForImageClassification.from_pretrained(CHECKPOINT).to(device)

@@ -130,6 +130,7 @@ def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")  # or exchanges queue behind compute
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
     # The last axis joins neighbouring ranks, so attention's exchanges stay within a machine.
     shape = ranks // sequence, sequence

@@ -52,6 +52,7 @@ def main(store: bool) -> int:
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpus else "cpu")
     if on_gpus:
         torch.cuda.set_device(device)
+    os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")  # or exchanges queue behind compute
     dist.init_process_group("nccl" if on_gpus else "gloo")
     rank = dist.get_rank()
     if dist.get_world_size() != STAGES:

@@ -65,12 +65,16 @@ def _run(snippets):
         exec(snippet, names)
 
 
+def _takes_cpu_tensors(backend=""):
+    assert "gloo" in backend, "on a machine with GPUs, this group would have NCCL alone"
+
+
 def _run_on_rank(snippets):
     """As under torchrun, except that the pool's process group exists already and is kept."""
     rank, size = str(dist.get_rank()), str(dist.get_world_size())
     with (
         mock.patch.dict(os.environ, RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size),
-        mock.patch("torch.distributed.init_process_group"),
+        mock.patch("torch.distributed.init_process_group", _takes_cpu_tensors),
         mock.patch("torch.distributed.destroy_process_group"),
     ):
         _run(snippets)
@@ -85,6 +89,15 @@ def test_snippets_run(page):
     for size in set(needs) - {None}:
         so_far = snippets[: len(needs) - needs[::-1].index(size)]
         on_ranks(size, _run_on_rank, [one for one in so_far if ranks_for(one) in (None, size)])
+
+
+def test_whatever_starts_nccl_asks_for_a_high_priority_stream():
+    folders = "bench", "docs", "examples", "seqfuse"
+    files = [path for name in folders for path in (ROOT / name).rglob("*.[pm][yd]")]
+    texts = {str(path.relative_to(ROOT)): path.read_text() for path in files}
+    starting = [n for n, t in texts.items() if "init_process_group(" in t and 'nccl"' in t]
+    assert {"bench/link.py", "docs/parallel.md", "seqfuse/tools/check.py"} <= set(starting)
+    assert [name for name in starting if "TORCH_NCCL_HIGH_PRIORITY" not in texts[name]] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

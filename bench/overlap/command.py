@@ -24,6 +24,7 @@ FORWARD, TRAINING = PASSES
 RACES: list[tuple[str, str, Sequence[str], Mapping[str, Sequence[str]]]] = [
     ("heads", "dense", [FORWARD], {"heads": BOTH, "chunks=1": BOTH}),
     ("heads", "dense", [TRAINING], {"heads": BOTH, "chunks=1": SLOW}),
+    ("streams", "dense", PASSES, {"heads": SLOW, "one stream": SLOW}),
     ("compiled", "dense", PASSES, {"heads": BOTH, "compiled": BOTH}),
     ("deepspeed", "dense", [TRAINING], {"heads": SLOW, "deepspeed": SLOW}),
     ("deepspeed", "windowed", [TRAINING], {"auto": SLOW, "deepspeed": SLOW}),

@@ -71,6 +71,7 @@ def of_race(pattern: str, which: str, race: Json) -> Iterator[Json]:
     for ours, other, target in (
         ("heads", COMPUTE, None),
         ("heads", "chunks=1", None),
+        ("heads", "one stream", None),
         ("heads", "deepspeed", OVER_DEEPSPEED),
         ("auto", "deepspeed", OVER_DEEPSPEED),
     ):

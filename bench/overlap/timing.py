@@ -14,7 +14,7 @@ from bench.link import Link
 from bench.measure import Step
 from bench.overlap import timeline
 from bench.overlap.layers import Shard
-from bench.overlap.transports import watched, without_transfer
+from bench.overlap.transports import on_one_stream, watched, without_transfer
 from bench.problem import TOLERANCE
 from bench.record import Json
 from bench.workloads import Workload
@@ -43,7 +43,7 @@ def race(
     found: dict[str, Json] = {COMPUTE: {}}
     for name in dict.fromkeys(["heads", *wanted, *(DRAWN if draw else ())]):
         try:
-            steps[name] = step = functools.partial(shard.run, shard.contender(name), which)
+            steps[name] = step = _step(shard, name, which)
         except Unavailable as error:
             found[name] = {"reason": str(error)}
             continue
@@ -78,6 +78,14 @@ def race(
         with link.limited(rate):
             return result | {"timelines": {n: timeline.record(steps[n], link) for n in DRAWN}}
     return result
+
+
+def _step(shard: Shard, name: str, which: str) -> functools.partial[Json]:
+    if name != "one stream":
+        return functools.partial(shard.run, shard.contender(name), which)
+    if shard.device.type != "cuda":
+        raise Unavailable("this row is optional, and needs GPUs: a CPU has no streams")
+    return functools.partial(on_one_stream, _step(shard, "heads", which))
 
 
 def _agrees(link: Link, shard: Shard, results: Json) -> bool:

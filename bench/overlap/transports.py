@@ -1,4 +1,4 @@
-"""Runs a step with the executor's exchanges watched, or taken out."""
+"""Runs a step with the executor's exchanges watched or taken out, or on one compute stream."""
 
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from bench.link import Link
 from bench.measure import Step
+from seqfuse.comm import executor
 from seqfuse.comm.executor import Exchange, Pending, Runtime
 
 T = TypeVar("T")
@@ -24,6 +25,12 @@ def without_transfer(step: Step) -> object:
         return SimpleNamespace(wait=lambda: None)
 
     with mock.patch.object(Runtime, "start", start):
+        return step()
+
+
+def on_one_stream(step: Callable[[], T]) -> T:
+    """Both lanes are the caller's stream, so the GPU drains between chunks and lets NCCL in."""
+    with mock.patch.object(executor, "_second_stream", lambda caller: caller):
         return step()
 
 

@@ -139,6 +139,7 @@ def _join_ranks() -> torch.device:
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
         torch.cuda.set_device(device)
     if "RANK" in os.environ:
+        os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")  # or exchanges queue behind compute
         dist.init_process_group(
             "nccl" if gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)) else "gloo"
         )
