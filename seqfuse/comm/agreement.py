@@ -2,29 +2,35 @@
 
 A rank that raised alone would leave the others waiting. So one with bad arguments still takes
 part, and every rank sends a digest of its call. Only if digests differ do the texts travel.
+
+All of it happens on the host, so it never waits for a GPU: over the group's CPU backend if it has
+one, as "cpu:gloo,cuda:nccl" does, and otherwise through its store.
 """
 
 import hashlib
 import json
+import weakref
 from collections.abc import Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 
 from seqfuse.comm.group import by_name
+from seqfuse.comm.mailbox import Mailbox
 
 SIZES = 2  # every rank sends this many, whatever it called, so that the messages match
 
+_mailboxes: weakref.WeakKeyDictionary[dist.ProcessGroup, Mailbox] = weakref.WeakKeyDictionary()
+
 
 def exchange_sizes(
-    group_name: str, sizes: Sequence[int], call: Mapping[str, object], like: object
+    group_name: str, sizes: Sequence[int], call: Mapping[str, object], like: object = None
 ) -> list[tuple[int, ...]]:
     """For each of this rank's `sizes`, its value on every rank.
 
     Raises on every rank if one of them failed, or if an entry of `call` differs between them.
-    `like` is the call's input: NCCL must use its GPU, which need not be the current one.
     """
-    everyone, calls = _exchange(group_name, sizes, {k: str(v) for k, v in call.items()}, like)
+    everyone, calls = _exchange(group_name, sizes, {k: str(v) for k, v in call.items()})
     for rank, other in enumerate(calls):
         if "failed" in other:
             kind = TypeError if other["kind"] == "TypeError" else ValueError
@@ -39,10 +45,10 @@ def exchange_sizes(
     return [tuple(row[i] for row in everyone) for i in range(len(sizes))]
 
 
-def report_failure(group_name: str, error: Exception, like: object) -> None:
+def report_failure(group_name: str, error: Exception, like: object = None) -> None:
     """Take part in the size exchange that the other ranks are in, so that they raise `error`."""
     if dist.is_initialized():
-        _exchange(group_name, (), {"failed": str(error), "kind": type(error).__name__}, like)
+        _exchange(group_name, (), {"failed": str(error), "kind": type(error).__name__})
 
 
 def shape_around(shape: Sequence[int], dim: int) -> str:
@@ -51,37 +57,30 @@ def shape_around(shape: Sequence[int], dim: int) -> str:
 
 
 def _exchange(
-    group_name: str, sizes: Sequence[int], call: dict[str, str], like: object
+    group_name: str, sizes: Sequence[int], call: dict[str, str]
 ) -> tuple[list[list[int]], list[dict[str, str]]]:
     """Every rank's sizes and, if they are not all the same, every rank's call."""
     group = by_name(group_name)
     ranks, text = group.size(), json.dumps(call).encode()
     digest = int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), signed=True)
     header = [*sizes, *[0] * (SIZES - len(sizes)), digest, len(text)]
-    device = _device(group, like)
-    flat = _from_everyone(group, header, [len(header)] * ranks, device)
+    flat = _from_everyone(group, header, [len(header)] * ranks)
     headers = [flat[rank * len(header) : (rank + 1) * len(header)] for rank in range(ranks)]
     if all(other[SIZES] == digest for other in headers):
         return headers, []
     lengths = [other[SIZES + 1] for other in headers]
-    texts = iter(_from_everyone(group, list(text), lengths, device))
+    texts = iter(_from_everyone(group, list(text), lengths))
     return headers, [json.loads(bytes(next(texts) for _ in range(n))) for n in lengths]
 
 
-def _device(group: dist.ProcessGroup, like: object) -> torch.device:
-    """The CPU where the group can use it (as "cpu:gloo,cuda:nccl" can): that needs no sync."""
-    kinds = [pair.split(":")[0] for pair in dist.get_backend_config(group).split(",")]
-    if "cpu" in kinds:
-        return torch.device("cpu")
-    if isinstance(like, torch.Tensor) and like.device.type in kinds:
-        return like.device
-    return torch.device(kinds[0])
-
-
-def _from_everyone(
-    group: dist.ProcessGroup, values: list[int], counts: list[int], device: torch.device
-) -> list[int]:
-    sent = torch.tensor(values * len(counts), dtype=torch.int64, device=device)
+def _from_everyone(group: dist.ProcessGroup, values: list[int], counts: list[int]) -> list[int]:
+    """Every rank's `values`, one after another. They never pass through a GPU."""
+    if "cpu:" not in dist.get_backend_config(group):
+        if group not in _mailboxes:
+            _mailboxes[group] = Mailbox(group)
+        texts = _mailboxes[group].exchange(json.dumps(values))
+        return [value for text in texts for value in json.loads(text)]
+    sent = torch.tensor(values * len(counts), dtype=torch.int64, device="cpu")
     received = sent.new_empty(sum(counts))
     dist.all_to_all_single(received, sent, counts, [len(values)] * len(counts), group)
     return received.tolist()

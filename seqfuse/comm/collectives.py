@@ -27,7 +27,7 @@ def all_to_all_rows(
     `verify` first makes sure that all ranks hold the same shape.
     """
     if verify:
-        exchange_sizes(group, (), {"the shape of the shards": x.shape, "dtype": x.dtype}, x)
+        exchange_sizes(group, (), {"the shape of the shards": x.shape, "dtype": x.dtype})
     out = x.new_empty((sum(receive), *x.shape[1:]))
     row = math.prod(x.shape[1:])
     counts = [n * row for n in receive], [n * row for n in send]
@@ -204,10 +204,10 @@ def gather(x: Tensor, dim: int, group: Group = None, sizes: Sequence[int] | None
     try:
         dim = checked_axis(x, dim)
     except (TypeError, ValueError) as error:
-        report_failure(name, error, x)
+        report_failure(name, error)
         raise
     call = {"dim": dim, "the shape of x": shape_around(x.shape, dim), "the dtype of x": x.dtype}
-    return all_gather(x, dim, exchange_sizes(name, [x.shape[dim]], call, x)[0], name)
+    return all_gather(x, dim, exchange_sizes(name, [x.shape[dim]], call)[0], name)
 
 
 def _gather_dtensor(x: Tensor, dim: int, group: Group, sizes: Sequence[int] | None) -> Tensor:

@@ -105,7 +105,7 @@ def self_attention(
         else:
             fused, (q, k, v) = False, _project(children, x, heads, rotate, rotate_first)
     except Exception as error:  # children may raise anything
-        api.share_failure(request, error, x)
+        api.share_failure(request, error)
         raise
     if not fused:
         y: Tensor = proj(api.attend(q, k, v, request)[0].flatten(-2))

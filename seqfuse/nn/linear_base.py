@@ -109,7 +109,7 @@ class LinearBase(nn.Module):
                 own += 1 + rank_and_size(sharding.group)[0]
                 if self.bias is not None and sharding.dim == 1 and device.type != "meta":
                     layer = {"in_features": self.in_features, "out_features": self.out_features}
-                    shared = exchange_sizes(sharding.group, [shared], layer, self.weight)[0][0]
+                    shared = exchange_sizes(sharding.group, [shared], layer)[0][0]
         of_weight, of_bias = weight_initializer or _uniform, bias_initializer or _uniform
         with seeded(own, device):
             of_weight(self.weight, fan_in=self.in_features, fan_out=self.out_features)

@@ -160,7 +160,7 @@ def _attend(module: MultiheadAttention, inputs: Inputs, call: Arguments) -> Resu
         call, dropout_p = _checked(module, inputs, call, projection)
         bias_kv = module.bias_k, module.bias_v
     except Exception as error:  # a parametrization may raise anything
-        api.share_failure(api.Request(parallel=parallel), error, inputs[0])
+        api.share_failure(api.Request(parallel=parallel), error)
         raise
     batched = query.dim() == 3
     sequence_first = batched and not module.batch_first
@@ -313,7 +313,7 @@ def _attend_nested(module: MultiheadAttention, inputs: Inputs, call: Arguments) 
             "a nested query needs the strided layout and batch_first=True, and takes neither a "
             "mask nor parallel: pad it, and pass key_padding_mask"
         )
-        api.share_failure(api.Request(parallel=call.parallel), error, inputs[0])
+        api.share_failure(api.Request(parallel=call.parallel), error)
         raise error
 
     def attend(query: Tensor, key: Tensor, value: Tensor, padding: Tensor) -> Result:

@@ -96,7 +96,7 @@ def _lengths(
         call[name] = f"{x.dtype} {shape_around(x.shape, 1)}"
     for name, mask in (("attn_mask", attn_mask), ("key_padding_mask", padding)):
         call[name] = None if mask is None else f"{mask.dtype} {list(mask.shape)}"
-    queries, keys = exchange_sizes(group, (query.shape[1], key.shape[1]), call, query)
+    queries, keys = exchange_sizes(group, (query.shape[1], key.shape[1]), call)
     scores = query.shape[0], heads, sum(queries), sum(keys)
     multihead_checks.mask_shapes(attn_mask, padding, scores, batched)
     return torch.tensor([*queries, *keys, sum(keys)], dtype=torch.int64, device="cpu")

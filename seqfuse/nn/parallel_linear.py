@@ -170,7 +170,7 @@ class ColumnParallelLinear(ParallelLinear):
             dim = self._sequence_axis(x, shard_sizes)
         except (TypeError, ValueError) as error:
             if exchanges:
-                report_failure(self.group_name, error, x)
+                report_failure(self.group_name, error)
             raise
         if dim is None:
             plan = self._plan("replicated")

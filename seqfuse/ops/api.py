@@ -165,7 +165,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, request: Request) -> tuple[Tensor, T
         if request.parallel is not None and request.parallel.dim > k.dim() - 3:
             raise ValueError(f"k {tuple(k.shape)} has no grid axis {request.parallel.dim} to shard")
     except (TypeError, ValueError) as error:
-        share_failure(request, error, q)
+        share_failure(request, error)
         raise
     out, lse = attention_op.OP((q, k, v), extras, options)[:2]
     return out, lse
@@ -200,7 +200,7 @@ def attend_block(
             checks.rope(request.rope, x, head_dim, shared_keys=False)
         extras, options = _checked(request, (x, *qkv, *out), x.shape[1:-1], heads, head_dim)
     except (TypeError, ValueError) as error:
-        share_failure(request, error, x)
+        share_failure(request, error)
         raise
     return block_op.OP((x, *qkv, *out), extras, options)[0]
 
@@ -230,12 +230,12 @@ def unwrap(
     )
 
 
-def share_failure(request: Request, error: Exception, like: object) -> None:
+def share_failure(request: Request, error: Exception) -> None:
     """Make the other ranks raise `error` too, if they are about to exchange sizes."""
     parallel = request.parallel
     exchanging = isinstance(parallel, SequenceParallel) and request.shard_sizes is None
     if exchanging and parallel is not None and not torch.compiler.is_compiling():
-        report_failure(parallel.group_name, error, like)
+        report_failure(parallel.group_name, error)
 
 
 def _checked(

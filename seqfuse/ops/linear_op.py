@@ -79,7 +79,7 @@ def gathered_sizes(x: Tensor, dim: int, group: str, equal: bool = False) -> tupl
     call["SEQFUSE_LINK"] = link_setting()  # it decides the chunks
     if equal:
         call["the length of x (compiled, uneven shards need shard_sizes)"] = x.shape[dim]
-    return exchange_sizes(group, [x.shape[dim]], call, x)[0]
+    return exchange_sizes(group, [x.shape[dim]], call)[0]
 
 
 def _outputs(x: Tensor, features: int, plan: LinearPlan) -> tuple[Tensor, Tensor]:

@@ -95,7 +95,7 @@ class Attention(nn.Module):
         try:
             frames = self._check(x, scale, frame)
         except (TypeError, ValueError) as error:
-            api.share_failure(request, error, x)
+            api.share_failure(request, error)
             raise
         sizes: tuple[int, ...] = (x.shape[1],)
         rank = 0
@@ -184,7 +184,7 @@ class Attention(nn.Module):
             "rope": self.rope,
             "the path (fused, or calling its children)": self._fused(),
         }
-        sizes, all_frames = exchange_sizes(group, (x.shape[1], frames), call, x)
+        sizes, all_frames = exchange_sizes(group, (x.shape[1], frames), call)
         if len(set(all_frames) - {0}) > 1:
             raise ValueError(
                 f"ranks disagree on N / (H·W), where H is the local height: {all_frames}"

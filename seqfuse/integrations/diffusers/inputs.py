@@ -35,7 +35,7 @@ def compared(inputs: Inputs, checked: Tensor, group: str) -> Inputs:
 def share_failure(error: Exception, checked: Tensor, group: str) -> None:
     """Make the other ranks raise `error` too, if they are about to compare their inputs."""
     if not torch.compiler.is_compiling() and not checked:
-        report_failure(group, error, None)
+        report_failure(group, error)
 
 
 def with_whole_gradients(inputs: Inputs, group: str) -> Inputs:
@@ -64,7 +64,7 @@ def _compare(tensors: Sequence[Tensor], names: str, checked: Tensor, group: str)
     if not checked:
         call = dict(sorted(zip(names.split(" "), map(_summary, tensors), strict=True)))
         try:
-            exchange_sizes(group, (), call, tensors[0])
+            exchange_sizes(group, (), call)
         except ValueError as error:
             raise ValueError(
                 f"{error}. Every rank of the group must be given the same input: use one seed for "
