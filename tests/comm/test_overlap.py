@@ -12,8 +12,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import seqfuse
 from seqfuse.comm import executor
@@ -23,6 +21,7 @@ from tests.support.cases import Case, check_attention, check_block
 from tests.support.compare import evaluate
 from tests.support.ranks import on_ranks
 from tests.support.sharded import sharded
+from tests.support.streams import Streams
 
 CASE = Case((5, 2), heads=6, head_dim=4, norm=True, lse=True, rope="adjacent")
 # Ranks, shard sizes and pattern. Some windows are at home on each rank, and some cross.
@@ -32,7 +31,6 @@ LAYOUTS = {
     "ring": (4, (2, 1, 1, 1), replace(CASE, heads=1)),
     "heads2xring2": (4, (2, 1, 1, 1), replace(CASE, heads=4, causal=True)),
 }
-WIRE = 2  # the clock of the process group's stream, after those of the two lanes
 
 
 class Late(executor.Runtime):
@@ -41,81 +39,31 @@ class Late(executor.Runtime):
         return mock.Mock(wait=lambda: executor.Runtime.start(self, exchange).wait())
 
 
-class Recording(executor.Runtime, TorchDispatchMode):
-    """Vector clocks over the two lanes and the wire, and each element's last accesses by each."""
+class Recording(executor.Runtime):
+    """The two lanes and the process group's stream, as vector clocks."""
 
     def __init__(self, group):
-        executor.Runtime.__init__(self, group)
-        TorchDispatchMode.__init__(self)
-        self.clocks, self.lane = torch.zeros(3, 3, dtype=torch.int64), 0
-        self.history, self.races = {}, []
+        super().__init__(group)
+        self.streams = Streams()
+        self.lanes, self.wire = (self.streams.caller, self.streams.new("1")), self.streams.new("2")
 
-    @contextlib.contextmanager
     def on(self, lane):
-        self.lane = lane
-        yield
+        return self.streams.on(self.lanes[lane])
 
     def follow(self, lane):
-        self.after(lane, self.clocks[1 - lane])
+        self.lanes[lane].wait_stream(self.lanes[1 - lane])
 
     def start(self, exchange):
-        self.after(WIRE, self.clocks[self.lane])
-        self.access(WIRE, [exchange.send], [exchange.receive])
-        super().start(exchange).wait()
-        done = self.clocks[WIRE].clone()
-        return mock.Mock(wait=lambda: self.after(self.lane, done))
+        def run():
+            executor.Runtime.start(self, exchange).wait()
 
-    def after(self, stream, clock):
-        self.clocks[stream] = torch.maximum(self.clocks[stream], clock)
+        return self.streams.transfer(self.wire, [exchange.send], [exchange.receive], run)
 
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **(kwargs or {}))
-        # `contiguous`, `to` and `reshape` count as views, even when they copy.
-        storages = {t.untyped_storage().data_ptr() for t in tree_leaves(result) if op.is_view}
-        viewing = op.is_view and storages == {args[0].untyped_storage().data_ptr()}
-        if not viewing and "empty" not in op.__name__:
-            given = dict(zip([a.name for a in op._schema.arguments], args, strict=False)) | (
-                kwargs or {}
-            )
-            changed = [given[a.name] for a in op._schema.arguments if a.is_write]
-            if op is torch.ops.aten.index_copy_.default:  # it touches only those rows
-                target, dim, rows, source = args
-                self.access(self.lane, [source], [target.select(dim, row) for row in rows.tolist()])
-            else:
-                self.access(self.lane, tree_leaves(given), changed or tree_leaves(result))
-        return result
-
-    def access(self, stream, reads, writes):
-        self.clocks[stream, stream] += 1
-        for writing, tensors in enumerate((reads, writes)):
-            for t in tensors:
-                if not isinstance(t, torch.Tensor) or t.numel() == 0:
-                    continue
-                storage = t.untyped_storage()  # kept in the history, so no address is used twice
-                elements = storage.nbytes() // t.itemsize
-                fresh = storage, torch.zeros(2, 3, elements, dtype=torch.int64)
-                if not writing:
-                    fresh[1][1, 0] = 1  # if this is its first use, the caller wrote it
-                times = self.history.setdefault(storage.data_ptr(), fresh)[1]
-                where = torch.arange(elements).as_strided(t.shape, t.stride(), t.storage_offset())
-                conflicting = times[0 if writing else 1 :, :, where.flatten()].amax((0, 2))
-                if (conflicting > self.clocks[stream]).any():
-                    self.races.append(f"stream {stream} on a tensor of shape {tuple(t.shape)}")
-                times[writing, stream, where.flatten()] = self.clocks[stream, stream]
-
-    def run(self, steps):
-        self.clocks[0, 0] = 1  # the caller's work so far, which made every operand
-
-        def recorded(step):
-            def run():
-                with self:
-                    step.run()
-
-            return Compute(step.lane, step.name, run) if isinstance(step, Compute) else step
-
-        REAL_RUN([recorded(step) for step in steps], self)
-        if (self.clocks.diagonal() > self.clocks[0]).any():
-            self.races.append("work is in flight when the caller goes on")
+    def races_in(self, steps):
+        with self.streams:
+            REAL_RUN(steps, self)
+        self.streams.finish()
+        return self.streams.races
 
 
 REAL_RUN = executor.run
@@ -191,9 +139,7 @@ def happens_before(kind, strategy, chunks, every_wait):
         found = []
 
         def record(steps, group):
-            recording = Recording(group)
-            recording.run(steps)
-            found.extend(recording.races)
+            found.extend(Recording(group).races_in(steps))
 
         with running(record, without) as waits, seqfuse.use_backend("torch"):
             evaluate(lambda **t: op(**t, **options), tensors)
