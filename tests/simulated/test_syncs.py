@@ -1,11 +1,15 @@
 """On a group that has NCCL alone, a repeated call never makes the host wait for the GPU."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
 
 import seqfuse
 from seqfuse.compat import opensora
+from seqfuse.integrations.diffusers import parallelize
+from tests.integrations import models
 from tests.support.cases import Case
 from tests.support.gpu_stand_in import simulated_gpu, without_gpu
 from tests.support.ranks import on_ranks
@@ -69,6 +73,17 @@ def other_layers():
 
 def test_the_other_layers_that_exchange_sizes():
     assert on_ranks(2, other_layers) == [[], []]
+
+
+def diffusers_model(family):
+    model, inputs = models.build(family, (2, 2, 2))
+    parallel = functools.cache(lambda: parallelize(model))  # within the simulation
+    return syncs_of(lambda: parallel()(**inputs)[0].sum().backward(), "torch")
+
+
+@pytest.mark.parametrize("family", ["wan", "cogvideox", "latte"])
+def test_a_parallelized_model(family):
+    assert on_ranks(2, diffusers_model, family) == [[], []]
 
 
 def as_product(line):

@@ -25,7 +25,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from seqfuse.comm import executor
+from seqfuse.kernels import tuning_file
 from seqfuse.layout import cache
+from seqfuse.ops.backends import selection
 from tests.support import ON_GPU, sdpa_stand_in
 from tests.support.streams import Streams, tensors_of
 
@@ -127,11 +129,22 @@ def simulated_gpu(cudnn_version=91900):
         for patch in patches:
             stack.enter_context(patch)
         stack.enter_context(mock.patch.object(cache, "TABLES", cache.Cache(cache.TABLES.limit)))
-        stack.callback(executor._second_stream.cache_clear)
+        _forget_devices()
+        stack.callback(_forget_devices)
         with gpu:
             yield gpu
     gpu.finish()
     assert not gpu.races, "\n".join(dict.fromkeys(gpu.races))
+
+
+def _forget_devices():
+    """These modules cache what they have learnt about `cuda:0`."""
+    from seqfuse.kernels import launch  # after TRITON_INTERPRET is set
+
+    for module in (executor, launch, selection, tuning_file):
+        for value in vars(module).values():
+            if hasattr(value, "cache_info"):
+                value.cache_clear()
 
 
 def _is_product(frame):
@@ -221,6 +234,8 @@ def _cuda(gpu):
         stream=gpu.on,
         device=lambda device: contextlib.nullcontext(),
         current_device=lambda: 0,
+        device_count=lambda: 1,
+        set_device=lambda device: None,
         manual_seed=torch.default_generator.manual_seed,  # the CPU's generator serves both
         get_rng_state=lambda device: torch.get_rng_state(),
         set_rng_state=lambda state, device: torch.set_rng_state(state),
