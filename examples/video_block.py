@@ -141,7 +141,7 @@ def train(size: Size, device: torch.device, launches: list[str], steps: int = ST
     for stage, span in {**stages, "backward": slice(stages["cross"].stop, None)}.items():
         exchange = ranks > 1 and getattr(getattr(block, stage, None), "parallel", None)
         listed = ", ".join(f"{count} {name}" for name, count in Counter(launches[span]).items())
-        say(f"  {stage:9} {listed}{'; exchanged in 2 chunks' if exchange else ''}")
+        say(f"  {stage:9} {listed}{'; exchanges with the other ranks' if exchange else ''}")
     agree = all(error < TOLERANCE[dtype] for error in errors)
     say(f"\n{'OK' if agree else 'FAILED'}: the largest error must be below {TOLERANCE[dtype]}.")
     return agree and losses[-1] < losses[0]
