@@ -7,10 +7,12 @@ All of it happens on the host, so it never waits for a GPU: over the group's CPU
 one, as "cpu:gloo,cuda:nccl" does, and otherwise through its store.
 """
 
+import collections
+import contextlib
 import hashlib
 import json
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -21,10 +23,11 @@ from seqfuse.comm.mailbox import Mailbox
 SIZES = 2  # every rank sends this many, whatever it called, so that the messages match
 
 _mailboxes: weakref.WeakKeyDictionary[dist.ProcessGroup, Mailbox] = weakref.WeakKeyDictionary()
+_exchanges: collections.Counter[str] = collections.Counter()  # so far, by the group's name
 
 
 def exchange_sizes(
-    group_name: str, sizes: Sequence[int], call: Mapping[str, object], like: object = None
+    group_name: str, sizes: Sequence[int], call: Mapping[str, object]
 ) -> list[tuple[int, ...]]:
     """For each of this rank's `sizes`, its value on every rank.
 
@@ -45,10 +48,27 @@ def exchange_sizes(
     return [tuple(row[i] for row in everyone) for i in range(len(sizes))]
 
 
-def report_failure(group_name: str, error: Exception, like: object = None) -> None:
-    """Take part in the size exchange that the other ranks are in, so that they raise `error`."""
-    if dist.is_initialized():
-        _exchange(group_name, (), {"failed": str(error), "kind": type(error).__name__})
+@contextlib.contextmanager
+def raising_together(group_name: str | None) -> Iterator[None]:
+    """For the code that leads up to `exchange_sizes`: an error in it is raised on every rank.
+
+    The failing rank takes part in the exchange that the others are waiting in, and sends the error
+    in place of its sizes. Once the block has made an exchange, the others no longer wait and
+    nothing more is sent. So blocks may nest, and may contain the exchange.
+
+    Args:
+        group_name: None if no exchange follows.
+    """
+    if group_name is None or torch.compiler.is_compiling():
+        yield
+        return
+    before = _exchanges[group_name]
+    try:
+        yield
+    except Exception as error:  # a hook or a parametrization may raise anything
+        if dist.is_initialized() and _exchanges[group_name] == before:
+            _exchange(group_name, (), {"failed": str(error), "kind": type(error).__name__})
+        raise
 
 
 def shape_around(shape: Sequence[int], dim: int) -> str:
@@ -61,6 +81,7 @@ def _exchange(
 ) -> tuple[list[list[int]], list[dict[str, str]]]:
     """Every rank's sizes and, if they are not all the same, every rank's call."""
     group = by_name(group_name)
+    _exchanges[group_name] += 1
     ranks, text = group.size(), json.dumps(call).encode()
     digest = int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), signed=True)
     header = [*sizes, *[0] * (SIZES - len(sizes)), digest, len(text)]

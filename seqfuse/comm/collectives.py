@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from seqfuse.comm.agreement import exchange_sizes, report_failure, shape_around
+from seqfuse.comm.agreement import exchange_sizes, raising_together, shape_around
 from seqfuse.comm.group import Group, SequenceParallel, by_name, name_of, rank_and_size
 from seqfuse.comm.spread import Spread, is_dtensor
 from seqfuse.layout.shards import chunk_sizes
@@ -201,11 +201,8 @@ def gather(x: Tensor, dim: int, group: Group = None, sizes: Sequence[int] | None
     if torch.compiler.is_compiling():
         dim = checked_axis(x, dim)
         return all_gather(x, dim, [x.shape[dim]] * ranks, name, verify=True)
-    try:
+    with raising_together(name):
         dim = checked_axis(x, dim)
-    except (TypeError, ValueError) as error:
-        report_failure(name, error)
-        raise
     call = {"dim": dim, "the shape of x": shape_around(x.shape, dim), "the dtype of x": x.dtype}
     return all_gather(x, dim, exchange_sizes(name, [x.shape[dim]], call)[0], name)
 

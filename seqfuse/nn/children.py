@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
+from seqfuse.comm.agreement import raising_together
 from seqfuse.comm.spread import is_dtensor, is_replica
 from seqfuse.nn.norm import RMSNorm
 from seqfuse.ops import api, checks
@@ -97,16 +98,13 @@ def self_attention(
         return spread.wrap(
             self_attention(children, local, width, heads, request, rotate, rotate_first)
         )
-    try:
+    with raising_together(request.peers):
         if not is_dtensor(x):  # otherwise the op or the children check it
             checks.tokens("x", x, width)
         if rotate is None and fusable(children, replicas=is_dtensor(x)):
             fused = True
         else:
             fused, (q, k, v) = False, _project(children, x, heads, rotate, rotate_first)
-    except Exception as error:  # children may raise anything
-        api.share_failure(request, error)
-        raise
     if not fused:
         y: Tensor = proj(api.attend(q, k, v, request)[0].flatten(-2))
         return y

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from seqfuse.comm.agreement import raising_together
 from seqfuse.comm.group import SequenceParallel, rank_and_size
 from seqfuse.comm.spread import Spread, is_dtensor
 from seqfuse.layout.rope import Device
@@ -155,13 +156,10 @@ def _attend(module: MultiheadAttention, inputs: Inputs, call: Arguments) -> Resu
     """`forward` on dense tensors, with the weights of every head."""
     query, key, value = inputs
     parallel, heads = call.parallel, module.num_heads
-    try:
+    with raising_together(api.Request(parallel=parallel).peers):
         projection = InProjection.of(module)
         call, dropout_p = _checked(module, inputs, call, projection)
         bias_kv = module.bias_k, module.bias_v
-    except Exception as error:  # a parametrization may raise anything
-        api.share_failure(api.Request(parallel=parallel), error)
-        raise
     batched = query.dim() == 3
     sequence_first = batched and not module.batch_first
     appended = (bias_kv[0] is not None) + bool(module.add_zero_attn)
@@ -309,12 +307,11 @@ def _attend_nested(module: MultiheadAttention, inputs: Inputs, call: Arguments) 
     masked = call.attn_mask is not None or call.padding is not None
     strided = all(x.layout == torch.strided for x in inputs)
     if masked or not strided or not module.batch_first or call.parallel is not None:
-        error = AssertionError(
-            "a nested query needs the strided layout and batch_first=True, and takes neither a "
-            "mask nor parallel: pad it, and pass key_padding_mask"
-        )
-        api.share_failure(api.Request(parallel=call.parallel), error)
-        raise error
+        with raising_together(api.Request(parallel=call.parallel).peers):
+            raise AssertionError(
+                "a nested query needs the strided layout and batch_first=True, and takes neither "
+                "a mask nor parallel: pad it, and pass key_padding_mask"
+            )
 
     def attend(query: Tensor, key: Tensor, value: Tensor, padding: Tensor) -> Result:
         return _attend(module, (query, key, value), replaced(call, padding=padding))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from seqfuse.comm import collectives
-from seqfuse.comm.agreement import report_failure
+from seqfuse.comm.agreement import raising_together
 from seqfuse.comm.group import Group, existing_group, rank_and_size
 from seqfuse.layout.rope import Device
 from seqfuse.layout.shards import chunk_sizes
@@ -165,13 +165,9 @@ class ColumnParallelLinear(ParallelLinear):
         rank, ranks = rank_and_size(self.group_name)
         unknown = self.sequence_dim is not None and shard_sizes is None and ranks > 1
         exchanges = unknown and not torch.compiler.is_compiling()
-        try:
+        with raising_together(self.group_name if exchanges else None):
             x, weight = self._checked(x, self.in_features)
             dim = self._sequence_axis(x, shard_sizes)
-        except (TypeError, ValueError) as error:
-            if exchanges:
-                report_failure(self.group_name, error)
-            raise
         if dim is None:
             plan = self._plan("replicated")
         elif exchanges:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from seqfuse.comm.agreement import report_failure
+from seqfuse.comm.agreement import raising_together
 from seqfuse.comm.group import SequenceParallel
 from seqfuse.comm.spread import Spread, is_dtensor
 from seqfuse.layout.dropout import new_seed
@@ -37,6 +37,13 @@ class Request(NamedTuple):
     k_norm_weight: Tensor | None = None
     norm_eps: float = 1e-6
     packed: bool = False
+
+    @property
+    def peers(self) -> str | None:
+        """The group whose ranks will wait for this one's sizes, if any."""
+        if isinstance(self.parallel, SequenceParallel) and self.shard_sizes is None:
+            return self.parallel.group_name
+        return None
 
 
 def attention(
@@ -150,7 +157,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, request: Request) -> tuple[Tensor, T
         spread, request = unwrap("q", q, q.dim() - 2, request, k)
         results = attend(spread.local("q", q), spread.local("k", k), spread.local("v", v), request)
         return spread.wrap(results[0]), spread.wrap(results[1])
-    try:
+    with raising_together(request.peers):
         q, k, v = autocast(q), autocast(k), autocast(v)
         checks.qkv(q, k, v, request.packed)
         for name in ("window", "rope", "shard_sizes"):
@@ -164,9 +171,6 @@ def attend(q: Tensor, k: Tensor, v: Tensor, request: Request) -> tuple[Tensor, T
         extras, options = _checked(request, (q, k, v), q.shape[1:-2], heads, head_dim)
         if request.parallel is not None and request.parallel.dim > k.dim() - 3:
             raise ValueError(f"k {tuple(k.shape)} has no grid axis {request.parallel.dim} to shard")
-    except (TypeError, ValueError) as error:
-        share_failure(request, error)
-        raise
     out, lse = attention_op.OP((q, k, v), extras, options)[:2]
     return out, lse
 
@@ -184,7 +188,7 @@ def attend_block(
         qkv = spread.whole("qkv_weight", qkv[0]), spread.whole("qkv_bias", qkv[1])
         out = spread.whole("out_weight", out[0]), spread.whole("out_bias", out[1])
         return spread.wrap(attend_block(spread.local("x", x), qkv, out, heads, request))
-    try:
+    with raising_together(request.peers):
         x = autocast(x)
         qkv, out = (autocast(qkv[0]), autocast(qkv[1])), (autocast(out[0]), autocast(out[1]))
         checks.tokens("x", x)
@@ -199,9 +203,6 @@ def attend_block(
         if request.rope is not None:
             checks.rope(request.rope, x, head_dim, shared_keys=False)
         extras, options = _checked(request, (x, *qkv, *out), x.shape[1:-1], heads, head_dim)
-    except (TypeError, ValueError) as error:
-        share_failure(request, error)
-        raise
     return block_op.OP((x, *qkv, *out), extras, options)[0]
 
 
@@ -228,14 +229,6 @@ def unwrap(
         q_norm_weight=spread.whole("q_norm_weight", request.q_norm_weight),
         k_norm_weight=spread.whole("k_norm_weight", request.k_norm_weight),
     )
-
-
-def share_failure(request: Request, error: Exception) -> None:
-    """Make the other ranks raise `error` too, if they are about to exchange sizes."""
-    parallel = request.parallel
-    exchanging = isinstance(parallel, SequenceParallel) and request.shard_sizes is None
-    if exchanging and parallel is not None and not torch.compiler.is_compiling():
-        report_failure(parallel.group_name, error)
 
 
 def _checked(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from seqfuse.comm.agreement import exchange_sizes, report_failure, shape_around
+from seqfuse.comm.agreement import exchange_sizes, raising_together, shape_around
 from seqfuse.comm.cost import Plan, plan_for
 from seqfuse.comm.geometry import Geometry
 from seqfuse.comm.group import by_name
@@ -87,12 +87,10 @@ def agree(
     masked = "bias" if extras.bias is not None else "dropout_p" if options.dropout_p else None
     if options.group is not None and options.return_lse and options.save:  # it always travels
         masked = masked or "a gradient for the log-sum-exp"
-    error = selection.obstacle(options.backend, like, shapes.head_dim, masked)
     peers = options.group if options.shard_sizes is None else None  # who awaits our sizes
-    if error is not None:
-        if peers is not None:
-            report_failure(peers, error, like)
-        raise error
+    with raising_together(peers):
+        if error := selection.obstacle(options.backend, like, shapes.head_dim, masked):
+            raise error
     if peers is None:
         return None
 
@@ -113,7 +111,7 @@ def agree(
     own = [
         grid[options.dim - 1] - sum(options.replicated) for grid in (shapes.grid, shapes.key_grid)
     ]
-    queries, keys = exchange_sizes(peers, own, call, like)
+    queries, keys = exchange_sizes(peers, own, call)
     return queries, keys
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from seqfuse.comm.agreement import exchange_sizes, shape_around
+from seqfuse.comm.agreement import exchange_sizes, raising_together, shape_around
 from seqfuse.comm.group import SequenceParallel, rank_and_size
 from seqfuse.compat.opensora.communication import current_parallel
 from seqfuse.compat.opensora.positions import Positions, positions
@@ -92,11 +92,8 @@ class Attention(nn.Module):
         frame = (
             (H, W) if rotates_3d and window is None and H is not None and W is not None else None
         )
-        try:
+        with raising_together(request.peers):
             frames = self._check(x, scale, frame)
-        except (TypeError, ValueError) as error:
-            api.share_failure(request, error)
-            raise
         sizes: tuple[int, ...] = (x.shape[1],)
         rank = 0
         if request.parallel is not None:

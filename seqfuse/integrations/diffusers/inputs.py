@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from seqfuse.comm.agreement import exchange_sizes, report_failure
+from seqfuse.comm.agreement import exchange_sizes
 from seqfuse.comm.collectives import reduce_backward
 from seqfuse.comm.group import rank_and_size
 from seqfuse.integrations.diffusers.adapter import Inputs
@@ -30,12 +30,6 @@ def compared(inputs: Inputs, checked: Tensor, group: str) -> Inputs:
     # The model depends on the result, so the compiler cannot start another exchange first.
     first = next(iter(inputs))
     return {**inputs, first: inputs[first] + zero.to(inputs[first].dtype)}
-
-
-def share_failure(error: Exception, checked: Tensor, group: str) -> None:
-    """Make the other ranks raise `error` too, if they are about to compare their inputs."""
-    if not torch.compiler.is_compiling() and not checked:
-        report_failure(group, error)
 
 
 def with_whole_gradients(inputs: Inputs, group: str) -> Inputs:

@@ -9,8 +9,10 @@ import inspect
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
+from seqfuse.comm.agreement import raising_together
 from seqfuse.comm.group import SequenceParallel, existing_group, rank_and_size, team_size
 from seqfuse.integrations.diffusers import inputs as whole
 from seqfuse.integrations.diffusers.adapter import Adapter, Inputs, Parts, known
@@ -79,13 +81,10 @@ def parallelize(model: Model, parallel: SequenceParallel | None = None) -> Model
 def _forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     setup: _Setup = model._seqfuse
     adapter, group = setup.adapter, setup.parallel.group_name
-    try:
+    with raising_together(None if torch.compiler.is_compiling() or setup.checked else group):
         inputs = _by_name(setup, args, kwargs)
         # `fuse_qkv_projections` may put back diffusers' processors, which attend within a shard.
         replacements = _new_processors(model, adapter)
-    except TypeError as error:
-        whole.share_failure(error, setup.checked, group)
-        raise
     inputs = whole.compared(inputs, setup.checked, group)
     for layer, processor in replacements:
         layer.set_processor(processor)
