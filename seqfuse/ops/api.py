@@ -9,13 +9,13 @@ from torch import Tensor
 from seqfuse.comm.agreement import raising_together
 from seqfuse.comm.group import SequenceParallel
 from seqfuse.comm.spread import Spread, is_dtensor
-from seqfuse.layout.dropout import new_seed
 from seqfuse.layout.rope import Rope
 from seqfuse.ops import attention_op, block_op, checks
 from seqfuse.ops.autocast import autocast
 from seqfuse.ops.backends import selection
 from seqfuse.ops.options import Extras, Options
 from seqfuse.ops.records import replaced
+from seqfuse.ops.seed import draw_seed
 
 
 class Request(NamedTuple):
@@ -287,6 +287,6 @@ def _checked(
         if lengths is None
         else checks.lengths("key_lengths", lengths, like.shape[0]),
         # Drawn out here: torch.compile would merge two equal ops that drew it themselves.
-        seed=new_seed(like.device) if dropout_p > 0 else None,
+        seed=draw_seed(like.device) if dropout_p > 0 else None,
     )
     return extras, options

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqfuse.layout.dropout import keep_mask, keep_scale, new_seed
+from seqfuse.layout.dropout import keep_mask, keep_scale
 from seqfuse.layout.spec import wide
+from seqfuse.ops.seed import draw_seed
 
 
 def attention_with_weights(
@@ -52,4 +53,4 @@ def _drop(weights: Tensor, p: float, rows: Tensor) -> Tensor:
         torch.arange(n, dtype=torch.int32, device=weights.device) for n in (samples, heads, keys)
     )
     places = sample[:, None, None, None], head[:, None, None], rows.int()[:, None], key
-    return weights * keep_mask(new_seed(weights.device), p, *places) * keep_scale(p)
+    return weights * keep_mask(draw_seed(weights.device), p, *places) * keep_scale(p)
