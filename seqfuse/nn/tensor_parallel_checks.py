@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from seqfuse.nn.children import has_hooks
 from seqfuse.nn.sharded_parameters import check_linear
 from seqfuse.ops import checks
 
@@ -30,6 +31,11 @@ def supported(module: Any, kinds: Classes) -> Any:
             "module must be a diffusers.models.attention_processor.Attention with that class's "
             f"forward, got {type(module).__name__}"
         )
+    if (hook := _dropped_hook(module)) is not None:
+        raise TypeError(
+            f"module has {hook}, which would be lost, since its forward is not called: "
+            "hook the wrapper in its place"
+        )
     for name in ("only_cross_attention", "pre_only", "is_causal"):
         if getattr(module, name):
             raise ValueError(f"an Attention with {name}=True is not supported")
@@ -50,6 +56,16 @@ def supported(module: Any, kinds: Classes) -> Any:
         check_linear(name, getattr(module, name), called=True)
     check_linear("to_out.0", module.to_out[0])
     return module
+
+
+def _dropped_hook(module: Any) -> str | None:
+    registry = getattr(module, "_diffusers_hook", None)
+    if registry is not None and registry.hooks:
+        return f"diffusers' {', '.join(type(hook).__name__ for hook in registry.hooks.values())}"
+    # Removing a hook leaves the class's forward on the instance.
+    if "forward" in vars(module) and module.forward != type(module).forward.__get__(module):
+        return "a replaced forward"
+    return "a hook" if has_hooks(module) else None
 
 
 def head_size(module: Any) -> int:

@@ -213,6 +213,33 @@ def refusals():
         wrapped(x)
 
 
+def hooked():
+    from diffusers.hooks import HookRegistry, ModelHook
+
+    def registry(module):
+        return HookRegistry.check_if_exists_or_initialize(module)
+
+    config, x = DistriConfig(False), torch.ones(2, 5, 32)
+    for add, message in [
+        (lambda module: module.register_forward_hook(lambda *_: x), "a hook"),
+        (lambda module: setattr(module, "forward", torch.neg), "a replaced forward"),
+        (lambda module: registry(module).register_hook(ModelHook(), "any"), "ModelHook"),
+    ]:
+        module, wrapped = attention(), DistriAttentionTP(attention(), config)
+        before = wrapped(x)
+        add(module), add(wrapped.module)
+        with pytest.raises(TypeError, match=f"{message}, which would be lost"):
+            DistriAttentionTP(module, config)
+        with pytest.raises(TypeError, match=f"{message}, which would be lost"):
+            wrapped(x)
+    registry(wrapped.module).remove_hook("any")
+    assert_close(wrapped(x), before)
+
+
+def test_a_hook_on_the_wrapped_module_is_refused():
+    on_ranks(2, hooked)
+
+
 def test_refusals():
     on_ranks(2, refusals)
     with pytest.raises(ValueError, match="no process group"):
