@@ -113,9 +113,7 @@ def main() -> int:
     # Every rank does this, since one that waited for it could run into the group's timeout.
     expected = generate(pipe, args, decode=False)[0] if args.compare or not args.model else None
 
-    for transformer in (pipe.transformer, pipe.transformer_2):  # Wan 2.2 may have two
-        if transformer is not None:
-            parallelize(transformer)
+    parallelize(pipe)
     latents, frames = generate(pipe, args, decode=first and args.video is not None)
 
     report = [f"Latents {tuple(latents.shape)} from {dist.get_world_size()} rank(s) on {device}."]

@@ -108,38 +108,6 @@ def test_what_needs_all_tokens_is_refused_before_and_after(change, message):
     on_ranks(3, _refused_either_side, change, message)
 
 
-def _different_inputs():
-    model, inputs = build("cogvideox: rotary")
-    parallelize(model)
-    video, (cos, sin) = inputs["hidden_states"], inputs["image_rotary_emb"]
-    nudged = video.clone()
-    nudged.view(-1)[-1] = nudged.view(-1)[-1].nextafter(video.new_tensor(9))
-    for name, value in [
-        ("hidden_states", nudged),
-        ("hidden_states", video.flip(0)),
-        ("hidden_states", video[:, :1]),
-        ("hidden_states", video.double()),
-        ("encoder_hidden_states", -inputs["encoder_hidden_states"]),
-        ("timestep", inputs["timestep"] + 1),
-        ("image_rotary_emb", (cos, -sin)),
-        ("image_rotary_emb", None),
-        ("attention_kwargs", {"scale": 0.5}),
-    ]:
-        with pytest.raises(ValueError, match=f"disagree on {name}.*rank 2.*same input.*seed"):
-            model(**inputs | ({name: value} if dist.get_rank() == 2 else {}))
-    with pytest.raises(TypeError, match=r"forward takes.*'steps'"):
-        model(**inputs | ({"steps": 4} if dist.get_rank() == 2 else {}))
-
-    strided = video.transpose(0, 1).contiguous().transpose(0, 1)
-    model(**inputs | ({"hidden_states": strided} if dist.get_rank() else {}))
-    with mock.patch("seqfuse.comm.agreement._exchange", side_effect=OSError):
-        model(**inputs)  # neither inputs nor sizes are exchanged again
-
-
-def test_the_first_call_compares_the_inputs():
-    on_ranks(3, _different_inputs)
-
-
 def _bad_arguments():
     model, inputs = build("wan")
     parallelize(model)

@@ -124,9 +124,9 @@ def _compiled(name, backend, grid, checkpointing):
         model.enable_gradient_checkpointing()
     compiled = torch.compile(model, fullgraph=True, backend=counter)
     different = inputs | {"hidden_states": inputs["hidden_states"] + dist.get_rank()}
-    with pytest.raises(ValueError, match="ranks disagree on hidden_states"):
-        results(model, different, compiled)
     for _ in range(2):
+        with pytest.raises(ValueError, match="ranks disagree on hidden_states"):
+            results(model, different, compiled)
         got = results(model, inputs, compiled, average=True)
     assert counter.frame_count == 1
     assert_as_on_one_device(got, stock, inputs)

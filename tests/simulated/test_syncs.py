@@ -75,15 +75,20 @@ def test_the_other_layers_that_exchange_sizes():
     assert on_ranks(2, other_layers) == [[], []]
 
 
-def diffusers_model(family):
+def diffusers_model(family, mode):
     model, inputs = models.build(family, (2, 2, 2))
-    parallel = functools.cache(lambda: parallelize(model))  # within the simulation
+    parallel = functools.cache(lambda: parallelize(model, inputs=mode))  # within the simulation
     return syncs_of(lambda: parallel()(**inputs)[0].sum().backward(), "torch")
 
 
 @pytest.mark.parametrize("family", ["wan", "cogvideox", "latte"])
 def test_a_parallelized_model(family):
-    assert on_ranks(2, diffusers_model, family) == [[], []]
+    assert on_ranks(2, diffusers_model, family, "broadcast") == [[], []]
+
+
+def test_a_model_that_checks_its_inputs_reads_only_their_fingerprint():
+    for syncs in on_ranks(2, diffusers_model, "wan", "check"):
+        assert len(syncs) == 1 and "diffusers.packing" in syncs[0]
 
 
 def as_product(line):

@@ -6,6 +6,7 @@ stand-in is made anew for each call, so it finds whatever has wrapped those chil
 
 import functools
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,14 +15,13 @@ from torch import Tensor, nn
 
 from seqfuse.comm.agreement import raising_together
 from seqfuse.comm.group import SequenceParallel, existing_group, rank_and_size, team_size
+from seqfuse.integrations.diffusers import hooks
 from seqfuse.integrations.diffusers import inputs as whole
 from seqfuse.integrations.diffusers.adapter import Adapter, Inputs, Parts, known
 from seqfuse.ops import checks
 
-Model = TypeVar("Model", bound=nn.Module)
-
-# These skip blocks by what they see in the tokens, so the ranks would skip different ones.
-CACHES = {"fbc_leader_block_hook": "FirstBlockCache", "sea_cache_leader_block": "SeaCache"}
+Model = TypeVar("Model")  # or a pipeline
+Replacements = list[tuple[Any, object]]  # attention layers, each with its new processor
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,21 +31,28 @@ class _Setup:
     names: tuple[str, ...]  # of the arguments of forward
     defaults: Inputs
     checked: Tensor
+    inputs: str = "check"
 
 
-def parallelize(model: Model, parallel: SequenceParallel | None = None) -> Model:
+def parallelize(
+    model: Model, parallel: SequenceParallel | None = None, *, inputs: str = "check"
+) -> Model:
     """Make a Wan, CogVideoX or Latte transformer sequence-parallel, in place.
 
-    Every rank passes the whole input and gets the whole output, so pipelines run unchanged. The
-    first call checks that the ranks have the same input. If every rank computes the same loss, the
-    mean over the ranks of a parameter's gradient is the single-device one.
+    Every rank passes the whole input and gets the whole output, so pipelines run unchanged. If
+    every rank computes the same loss, the mean over the ranks of a parameter's gradient is the
+    single-device one.
 
     The class, the parameters and the state dict stay as they are. A model that cannot be
-    parallelized raises `TypeError` and is not changed.
+    parallelized raises `TypeError` and is not changed. Calling this again replaces its settings.
 
     Args:
-        model: the transformer, or a peft, DDP or `torch.compile` wrapper around it.
-        parallel: None is the world. Calling this again replaces it.
+        model: the transformer, or a peft, DDP or `torch.compile` wrapper around it. For a
+            pipeline, each of its transformers.
+        parallel: None is the world.
+        inputs: `"check"` compares the ranks' inputs on every call, and raises `ValueError` on all
+            ranks if they differ. `"broadcast"` uses the first rank's tensors on every rank, and
+            leaves the caller's unchanged. `"trust"` does neither.
     """
     checks.parallel_type(parallel)
     parallel = parallel or SequenceParallel()
@@ -54,43 +61,83 @@ def parallelize(model: Model, parallel: SequenceParallel | None = None) -> Model
             "parallelize knows the model's token axis: leave parallel.dim at its default of 1, "
             f"got {parallel.dim}"
         )
-    inner: Any = _unwrapped(model)
-    adapter = _adapter_for(inner)
-    replacements = _new_processors(inner, adapter)
-    stock = adapter.model.forward.__get__(inner)
-    if not _is_parallel(inner) and inner.forward != stock:
-        raise TypeError(
-            f"this {type(inner).__name__} has had its forward replaced, as offloading and some "
-            "caches do: call parallelize before those"
-        )
+    if not isinstance(inputs, str) or inputs not in whole.MODES:
+        raise ValueError(f"inputs must be one of {whole.MODES}, got {inputs!r}")
+    accepted = [(inner, *_accepted(inner)) for inner in _transformers(model)]
     team_size(parallel.strategy, rank_and_size(existing_group(parallel.group))[1])
 
-    arguments = inspect.signature(stock).parameters
-    defaults = {name: a.default for name, a in arguments.items() if a.default is not a.empty}
-    setup = _Setup(adapter, parallel, tuple(arguments), defaults, whole.unchecked())
-    for layer, processor in replacements:
-        layer.set_processor(processor)
-    inner._seqfuse = setup
-    if not _is_parallel(inner):
-        # Not a hook, since peft calls `forward` directly. A partial follows the model into a copy.
-        inner.forward = functools.update_wrapper(functools.partial(_forward, inner), stock)
-        inner.forward.seqfuse = True
+    for inner, adapter, replacements in accepted:
+        stock = adapter.model.forward.__get__(inner)
+        arguments = inspect.signature(stock).parameters
+        defaults = {name: a.default for name, a in arguments.items() if a.default is not a.empty}
+        names, checked = tuple(arguments), whole.unchecked()
+        inner._seqfuse = _Setup(adapter, parallel, names, defaults, checked, inputs)
+        hooks.allow_layer_skipping(adapter.processors)
+        for layer, processor in replacements:
+            layer.set_processor(processor)
+        if not _is_parallel(inner):  # not a hook, since peft calls `forward` directly
+            inner.forward = functools.update_wrapper(_BoundForward(_forward, inner), stock)
+            inner.forward.seqfuse = True
     return model
 
 
 def _forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
     setup: _Setup = model._seqfuse
     adapter, group = setup.adapter, setup.parallel.group_name
-    with raising_together(None if torch.compiler.is_compiling() or setup.checked else group):
+    with raising_together(None if setup.inputs == "trust" else group):
         inputs = _by_name(setup, args, kwargs)
         # `fuse_qkv_projections` may put back diffusers' processors, which attend within a shard.
         replacements = _new_processors(model, adapter)
-    inputs = whole.compared(inputs, setup.checked, group)
+        if setup.inputs == "check":
+            inputs = whole.compared(inputs, setup.checked, group, _settings(setup, inputs))
+        elif setup.inputs == "broadcast":
+            inputs = whole.broadcast(inputs, group, _settings(setup, inputs))
     for layer, processor in replacements:
         layer.set_processor(processor)
+    hooks.calibrate_over_all_tokens(model, group)
     inputs = whole.with_whole_gradients(inputs, group)
     parts = adapter.shard(model, setup.parallel, inputs)
     return adapter.model.forward(_StandIn(model, parts), **inputs)
+
+
+def _settings(setup: _Setup, inputs: Inputs) -> str:
+    """What else the ranks must share. The layers are told their sizes, so they compare nothing."""
+    kind, parallel = inputs[whole.first_tensor(inputs)].device.type, setup.parallel
+    autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    return (
+        f"(inputs={setup.inputs}, strategy={parallel.strategy}, chunks={parallel.chunks}, "
+        f"autocast={autocast})"
+    )
+
+
+class _BoundForward(functools.partial[Any]):
+    """`_forward` as a method of one model. Unlike a real bound method, it can be pickled.
+
+    accelerate wraps a method's `__func__` and binds the wrapper, which then follows the model into
+    a copy. Anything else it wraps whole, in a closure that would keep running the original.
+    """
+
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """A property, or the hooks that wrap this would copy it, and accelerate would drop them."""
+        return _unbound_forward(self.args[0]._seqfuse.adapter.model)
+
+    def __eq__(self, other: object) -> bool:
+        """accelerate puts this back only if it finds something equal among its wrappers."""
+        return other is self or other is self.__func__
+
+    __hash__ = object.__hash__
+
+
+@functools.cache
+def _unbound_forward(kind: type[nn.Module]) -> Callable[..., Any]:
+    """`_forward` with the signature of the class's. With a `__wrapped__`, it would be unwrapped."""
+
+    def forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return _forward(model, *args, **kwargs)
+
+    vars(forward).update(__signature__=inspect.signature(kind.forward), seqfuse=True)
+    return forward
 
 
 class _StandIn:
@@ -113,14 +160,39 @@ def _by_name(setup: _Setup, args: tuple[Any, ...], kwargs: Inputs) -> Inputs:
     return {name: given[name] for name in setup.names}
 
 
+def _transformers(model: Any) -> list[Any]:
+    """The model itself or a pipeline's transformers, without their wrappers."""
+    if isinstance(model, nn.Module):
+        return [_unwrapped(model)]
+    components = getattr(model, "components", None)
+    found = [
+        _unwrapped(part)
+        for name, part in (components.items() if isinstance(components, dict) else ())
+        if "transformer" in name and isinstance(part, nn.Module)
+    ]
+    if not found:
+        raise TypeError(
+            "model must be a pipeline with a transformer, or a torch.nn.Module such as a "
+            f"pipeline's transformer, got {type(model).__name__}"
+        )
+    return found
+
+
+def _accepted(model: nn.Module) -> tuple[Adapter, Replacements]:
+    """What makes `model` parallel. Raises if nothing can, and changes nothing."""
+    adapter = _adapter_for(model)
+    replacements = _new_processors(model, adapter)
+    if not _is_parallel(model) and model.forward != adapter.model.forward.__get__(model):
+        cause = "offloading and some caches do: call parallelize before those"
+        if "_original_forward" in vars(model):
+            cause = "accelerate's mixed precision does: call parallelize before prepare"
+        raise TypeError(f"this {type(model).__name__} has had its forward replaced, as {cause}")
+    return adapter, replacements
+
+
 def _unwrapped(model: Any) -> nn.Module:
     from torch._dynamo import OptimizedModule
 
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            "model must be a torch.nn.Module, such as a pipeline's transformer, "
-            f"got {type(model).__name__}"
-        )
     if isinstance(model, (OptimizedModule, nn.parallel.DistributedDataParallel)):
         return _unwrapped(next(model.children()))
     peft_base = getattr(type(model), "get_base_model", None)
@@ -139,16 +211,17 @@ def _adapter_for(model: nn.Module) -> Adapter:
 
 
 def _is_parallel(model: nn.Module) -> bool:
-    """Whether `_forward` is in place. The hooks that wrap it copy its attributes."""
-    return getattr(model.forward, "seqfuse", False)
+    """Whether `_forward` is in place, perhaps within wrappers."""
+    innermost = inspect.unwrap(model.forward, stop=lambda forward: hasattr(forward, "seqfuse"))
+    return hasattr(innermost, "seqfuse")
 
 
-def _new_processors(model: nn.Module, adapter: Adapter) -> list[tuple[Any, object]]:
+def _new_processors(model: nn.Module, adapter: Adapter) -> Replacements:
     """Our processor for each layer that has one of diffusers'. Raises if the model cannot run."""
     replacements, ours = [], list(adapter.processors.values())
     for name, module in model.named_modules():
-        if (rival := _rival(module)) is not None:
-            raise TypeError(f"{type(model).__name__} cannot be parallelized and use {rival}")
+        if (obstacle := hooks.obstacle(name, module)) is not None:
+            raise TypeError(f"{type(model).__name__} cannot be parallelized and use {obstacle}")
         if hasattr(type(module), "set_processor"):
             kind = type(module.processor)
             if kind in adapter.processors:
@@ -159,14 +232,3 @@ def _new_processors(model: nn.Module, adapter: Adapter) -> list[tuple[Any, objec
                     f"processor {kind.__name__}, which would see only this rank's tokens"
                 )
     return replacements
-
-
-def _rival(module: nn.Module) -> str | None:
-    """The feature of diffusers, if any, that is enabled on `module` and needs all the tokens."""
-    if getattr(module, "_parallel_config", None) is not None:
-        return "diffusers' enable_parallelism"
-    registry = getattr(module, "_diffusers_hook", None)
-    for hook, cache in CACHES.items():
-        if registry is not None and registry.get_hook(hook) is not None:
-            return cache
-    return None

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from seqfuse.comm.group import SequenceParallel
+from seqfuse.integrations.diffusers.hooks import skipping_scores
 from seqfuse.integrations.diffusers.shards import Shards
 from seqfuse.nn.children import is_plain
 from seqfuse.ops import api
@@ -31,6 +32,8 @@ class Processor:
         x = hidden_states if shards is None else hidden_states[:, : shards.size]
         if encoder_hidden_states is not None:
             y = _to_text(attn, x, encoder_hidden_states, attention_mask, shards)
+        elif skipping_scores():
+            y = project_out(attn, attn.to_v(x))
         elif attention_mask is not None:
             y = _masked(attn, x, attention_mask, shards)
         else:

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from seqfuse.comm.collectives import all_gather, own_shard
 from seqfuse.comm.group import SequenceParallel, rank_and_size
+from seqfuse.integrations.diffusers.hooks import skipping_scores
 from seqfuse.layout.rope import Rope
 from seqfuse.layout.shards import chunk_sizes
 from seqfuse.ops import api
@@ -42,6 +43,8 @@ class Shards:
         self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, front: int = 0
     ) -> Tensor:
         """Full attention on `[B, front + size, heads, D]`; all ranks hold the `front` tokens."""
+        if skipping_scores():
+            return v
         request = api.Request(
             bias=bias,
             rope=self.rope,

@@ -1,0 +1,262 @@
+"""diffusers' hooks and caches, and accelerate's wrappers, give one device's result or a refusal."""
+
+import contextlib
+import copy
+import inspect
+import io
+import json
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from seqfuse.integrations.diffusers import parallelize
+from tests.integrations.models import assert_as_on_one_device, build, results
+from tests.integrations.test_diffusers_errors import assert_refused
+from tests.support import DEVICE
+from tests.support.ranks import on_ranks
+
+UNEVEN, EMPTY = (2, 2, 5), (1, 1, 2)
+CLOSE = {"rtol": 1e-4, "atol": 1e-4, "check_dtype": False}  # the mean of the gradients is float64
+SCORES = {"skip_attention": False, "skip_attention_scores": True, "skip_ff": False}
+SKIPS = {
+    "scores": SCORES,
+    "temporal scores": SCORES | {"fqn": "temporal_transformer_blocks"},
+    "attention": {"skip_ff": False},
+    "feed-forward": {"skip_attention": False},
+    "block": {},
+}
+
+
+def with_hook(name, grid, add, first):
+    """A stock and a parallel model that both have a hook, and their inputs."""
+    stock, inputs = build(name, grid)
+    model = copy.deepcopy(stock)
+    for step in (add, parallelize) if first else (parallelize, add):
+        step(model)
+    add(stock)
+    return stock, model, inputs
+
+
+def _skipped(name, skip, first):
+    from diffusers.hooks import HookRegistry, LayerSkipConfig, _helpers, apply_layer_skip
+    from diffusers.models.attention_processor import AttnProcessor2_0, CogVideoXAttnProcessor2_0
+    from diffusers.models.transformers.transformer_wan import WanAttnProcessor
+
+    def add(model):
+        blocks = "blocks" if name == "wan" else "transformer_blocks"
+        apply_layer_skip(model, LayerSkipConfig([1], **{"fqn": blocks} | SKIPS[skip]))
+
+    # diffusers can skip the attention of these two only once a user has registered them.
+    registry = _helpers.AttentionProcessorRegistry
+    usual = registry.get(AttnProcessor2_0)
+    more = dict.fromkeys([WanAttnProcessor, CogVideoXAttnProcessor2_0], usual)
+    with mock.patch.dict(registry._registry, more):
+        stock, model, inputs = with_hook(name, (2, 1, 2) if first else UNEVEN, add, first)
+    expected = results(stock, inputs)
+    torch.testing.assert_close(results(model, inputs, average=True), expected, **CLOSE)
+
+    for one in (stock, model):
+        HookRegistry.check_if_exists_or_initialize(one).remove_hook("layer_skip_hook")
+    with torch.no_grad():
+        unperturbed = stock(**inputs).sample
+        torch.testing.assert_close(model(**inputs).sample, unperturbed)
+    assert (unperturbed - expected["output"]).abs().max() > 1e-2
+
+
+@pytest.mark.parametrize("first", [False, True])
+@pytest.mark.parametrize(
+    ("name", "skip"),
+    [*(("latte", skip) for skip in SKIPS), ("wan", "scores"), ("cogvideox: rotary", "scores")],
+)
+def test_skipped_layers(name, skip, first):
+    on_ranks(3, _skipped, name, skip, first)
+
+
+def denoise(model, inputs, steps):
+    """The outputs of some steps on inputs that change."""
+    video, outputs = inputs["hidden_states"], []
+    for step in range(steps):
+        with torch.no_grad(), model.cache_context("cond"):
+            outputs.append(
+                model(**inputs | {"hidden_states": (video + step).sin() * (step + 1)})[0]
+            )
+    return outputs
+
+
+def _calibrated(name, grid, first):
+    from diffusers import MagCacheConfig
+
+    config = MagCacheConfig(calibrate=True, num_inference_steps=3)
+    *models, inputs = with_hook(name, grid, lambda model: model.enable_cache(config), first)
+    ratios = []
+    for model in models:
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            denoise(model, inputs, 3)
+        ratios.append(json.loads(printed.getvalue().strip().splitlines()[-1].replace("nan", "NaN")))
+    assert ratios[1] == pytest.approx(ratios[0], rel=1e-5) and len(set(ratios[0])) == 3
+    return ratios[1]
+
+
+@pytest.mark.parametrize(("grid", "first"), [(UNEVEN, False), (EMPTY, True)])
+@pytest.mark.parametrize("name", ["wan", "cogvideox"])
+def test_mag_cache_calibrates_on_all_tokens(name, grid, first):
+    first_rank, *others = on_ranks(3, _calibrated, name, grid, first)
+    assert others == [first_rank] * 2
+
+
+def _cached(name, cache, grid):
+    import diffusers
+
+    taylor = {"disable_cache_before_step": 2, "taylor_factors_dtype": torch.float32}
+    config = {
+        "mag": lambda: diffusers.MagCacheConfig(mag_ratios=[1.0] * 4, num_inference_steps=4),
+        "taylor": lambda: diffusers.TaylorSeerCacheConfig(**taylor, cache_identifiers=[".*attn1"]),
+        "taylor lite": lambda: diffusers.TaylorSeerCacheConfig(**taylor, use_lite_mode=True),
+        "faster": lambda: diffusers.FasterCacheConfig(
+            temporal_attention_block_skip_range=2,
+            current_timestep_callback=lambda: 500,
+            attention_weight_callback=lambda _: 0.5,
+            tensor_format="BFCHW" if name == "cogvideox" else "BCFHW",
+        ),
+    }[cache]
+    stock, model, inputs = with_hook(name, grid, lambda one: one.enable_cache(config()), False)
+    expected = denoise(stock, inputs, 4)
+    torch.testing.assert_close(denoise(model, inputs, 4), expected, **CLOSE)
+    stock.disable_cache()
+    assert not torch.allclose(torch.cat(denoise(stock, inputs, 4)), torch.cat(expected), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "cache", "grid"),
+    [
+        ("wan", "mag", UNEVEN),
+        ("cogvideox", "mag", EMPTY),
+        ("wan", "taylor", EMPTY),
+        ("latte", "taylor", UNEVEN),
+        ("cogvideox", "taylor lite", UNEVEN),
+        ("cogvideox", "faster", UNEVEN),
+        ("latte", "faster", (2, 1, 2)),
+    ],
+)
+def test_caches_that_follow_a_schedule(name, cache, grid):
+    on_ranks(3, _cached, name, cache, grid)
+
+
+def _stored_in_a_narrow_dtype():
+    def add(model):
+        model.enable_layerwise_casting(torch.bfloat16, torch.float32)
+
+    stock, model, inputs = with_hook("latte", UNEVEN, add, True)
+    with torch.no_grad():
+        torch.testing.assert_close(model(**inputs).sample, stock(**inputs).sample)
+
+
+def test_layerwise_casting():
+    on_ranks(3, _stored_in_a_narrow_dtype)
+
+
+def blur(model, blocks="transformer_blocks"):
+    from diffusers.hooks import smoothed_energy_guidance_utils as guidance
+
+    config = guidance.SmoothedEnergyGuidanceConfig([0], blocks)
+    guidance._apply_smoothed_energy_guidance_hook(model, config, 1.0, name="any name")
+
+
+def mag_cache(model):
+    from diffusers import MagCacheConfig
+
+    model.enable_cache(MagCacheConfig(calibrate=True))
+
+
+def _refused(name, add, message):
+    model, inputs = build(name)
+    later = parallelize(copy.deepcopy(model))
+    add(model)
+    assert_refused(model, TypeError, message)
+    later(**inputs)
+    if dist.get_rank() == 1:
+        add(later)
+    with pytest.raises(TypeError, match=message):
+        later(**inputs)
+
+
+@pytest.mark.parametrize(
+    ("name", "add", "message"),
+    [
+        ("latte", blur, "SmoothedEnergyGuidanceHook"),
+        ("cogvideox", blur, "SmoothedEnergyGuidanceHook"),
+        ("latte", mag_cache, "MagCache"),
+    ],
+)
+def test_a_hook_that_mixes_tokens_is_refused_on_every_rank(name, add, message):
+    on_ranks(3, _refused, name, add, message)
+
+
+def _blurred_over_frames():
+    def add(model):
+        blur(model, "temporal_transformer_blocks")
+
+    stock, model, inputs = with_hook("latte", (4, 1, 5), add, True)
+    with torch.no_grad():
+        torch.testing.assert_close(model(**inputs).sample, stock(**inputs).sample)
+
+
+def test_a_blur_over_frames_needs_no_other_rank():
+    on_ranks(3, _blurred_over_frames)
+
+
+@contextlib.contextmanager
+def mixed_precision():
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    try:
+        yield Accelerator(mixed_precision="bf16", cpu=DEVICE.type == "cpu")
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def _prepared(name):
+    stock, inputs = build(name)
+    with mixed_precision() as accelerator:
+        assert_refused(
+            accelerator.prepare_model(copy.deepcopy(stock)), TypeError, "parallelize before prepare"
+        )
+        model = parallelize(accelerator.prepare_model(parallelize(copy.deepcopy(stock))))
+        twin = copy.deepcopy(model)
+        assert inspect.signature(twin.forward) == inspect.signature(stock.forward)
+        with torch.no_grad():
+            before = model(**inputs).sample
+            model.proj_out.bias += 10
+            assert torch.equal(twin(**inputs).sample, before)
+            assert (model(**inputs).sample - before).min() > 9
+        twin = accelerator.unwrap_model(twin, keep_fp32_wrapper=False)
+    torch.save(twin, saved := io.BytesIO())
+    twin = torch.load(io.BytesIO(saved.getvalue()), weights_only=False)
+    assert_as_on_one_device(results(twin, inputs, average=True), stock, inputs)
+
+
+@pytest.mark.parametrize("name", ["wan", "latte"])
+def test_a_copy_of_a_prepared_model_is_independent(name):
+    on_ranks(3, _prepared, name)
+
+
+def _prepared_after_a_hook():
+    from diffusers.hooks import HookRegistry, ModelHook
+
+    class Negating(ModelHook):
+        def post_forward(self, module, output):
+            return -output[0]
+
+    model, inputs = build("wan")
+    parallelize(model)
+    with torch.no_grad(), mixed_precision() as accelerator:
+        expected = -accelerator.prepare_model(copy.deepcopy(model))(**inputs)[0]
+        HookRegistry.check_if_exists_or_initialize(model).register_hook(Negating(), "negating")
+        assert torch.equal(accelerator.prepare_model(model)(**inputs), expected)
+
+
+def test_prepare_keeps_a_hook_around_the_parallel_forward():
+    on_ranks(3, _prepared_after_a_hook)
