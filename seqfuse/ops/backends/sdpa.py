@@ -23,18 +23,21 @@ class Kernel(ABC):
         self.causal, self.scale = causal, scale
 
     @abstractmethod
-    def forward(self, inputs: QKV) -> tuple[Tensor, Tensor]:
-        """The output, and the log-sum-exp `[N, heads, L]`."""
+    def forward(self, inputs: QKV) -> tuple[Tensor, Tensor] | None:
+        """The output and the log-sum-exp `[N, heads, L]`, or None if they cannot be trusted."""
 
     @abstractmethod
     def backward(self, inputs: QKV, out: Tensor, lse: Tensor, dout: Tensor) -> QKV: ...
 
 
 class CpuFlash(Kernel):
-    def forward(self, inputs: QKV) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: QKV) -> tuple[Tensor, Tensor] | None:
         op = aten._scaled_dot_product_flash_attention_for_cpu
         out, lse = op(*inputs, 0.0, self.causal, scale=self.scale)
-        return out, lse
+        # It can turn a row whose scores are NaN or infinite into zeros, and then gives a
+        # log-sum-exp of exactly 0 or of infinity.
+        least, most = map(float, lse.abs().aminmax())
+        return (out, lse) if least > 0 and most < torch.inf else None
 
     def backward(self, inputs: QKV, out: Tensor, lse: Tensor, dout: Tensor) -> QKV:
         op = aten._scaled_dot_product_flash_attention_for_cpu_backward

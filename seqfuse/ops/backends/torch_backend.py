@@ -39,7 +39,8 @@ class TorchBackend(Backend):
                 continue
             _, _, seen = _gather(inputs, spec, slab)
             kernel = _fused_kernel(seen, spec, backward=False)
-            out, lse = kernel.forward(seen) if kernel else Blockwise(seen, spec, slab).forward()
+            fused = kernel.forward(seen) if kernel else None
+            out, lse = fused or Blockwise(seen, spec, slab).forward()
             rows.put(result.out, _by_token(out, rows))
             rows.put(result.lse, _by_token(lse, rows))
 
