@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
 
 Device = torch.device | str | None
+Positions = int | Sequence[float] | Sequence[Sequence[float]] | Tensor  # an int is a length
+NUMBERS = (int, float, torch.SymInt, torch.SymFloat, Real, Tensor)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,8 +56,13 @@ class Rope:
         object.__setattr__(self, "sin", self.sin.float())
 
     @classmethod
-    def from_angles(cls, angles: Tensor, pairs: str = "adjacent") -> "Rope":
+    def from_angles(cls, angles: Tensor | Sequence[Any], pairs: str = "adjacent") -> "Rope":
         """Tables from one angle per pair, broadcastable to `[B, *grid, heads, R/2]`."""
+        angles = _real_tensor("angles", angles)
+        if angles.dim() == 0 or angles.shape[-1] == 0:
+            raise ValueError(
+                f"angles must end in an axis of pairs, got shape {tuple(angles.shape)}"
+            )
         angles = angles.to(torch.promote_types(angles.dtype, torch.float32))
         angles = torch.stack([angles, angles], -1 if pairs == "adjacent" else -2).flatten(-2)
         return cls(angles.cos(), angles.sin(), pairs)
@@ -61,7 +70,7 @@ class Rope:
     @classmethod
     def sequence(
         cls,
-        positions: int | Tensor,
+        positions: Positions,
         dim: int,
         *,
         theta: float = 10000.0,
@@ -69,12 +78,13 @@ class Rope:
         device: Device = None,
     ) -> "Rope":
         """1-D rotation of `dim` channels, for a length or for positions `[L]` or `[B, L]`."""
-        return cls.from_angles(_angles(positions, dim, theta, device)[..., None, :], pairs)
+        angles = _angles("positions", positions, dim, theta, device)
+        return cls.from_angles(angles[..., None, :], pairs)
 
     @classmethod
     def axial(
         cls,
-        grid: Sequence[int | Tensor],
+        grid: Sequence[Positions],
         dims: Sequence[int],
         *,
         theta: float = 10000.0,
@@ -85,6 +95,9 @@ class Rope:
 
         An axis with 0 channels is broadcast, so a temporal rotation costs T rows, not T·H·W.
         """
+        for name, value in (("grid", grid), ("dims", dims)):
+            if isinstance(value, (int, float)) or value is None:
+                raise TypeError(f"{name} must have one entry for each axis, got {value!r}")
         if len(grid) != len(dims) or not any(dims):
             raise ValueError(
                 f"dims must have one entry for each of {len(grid)} axes, not all 0, got {dims}"
@@ -93,7 +106,8 @@ class Rope:
         for axis, (positions, dim) in enumerate(zip(grid, dims, strict=True)):
             if dim:
                 shape = [-1 if other == axis else 1 for other in range(len(grid))]
-                parts.append(_angles(positions, dim, theta, device).view(*shape, 1, dim // 2))
+                angles = _angles(f"grid[{axis}]", positions, dim, theta, device)
+                parts.append(angles.view(*shape, 1, angles.shape[-1]))
         common = torch.broadcast_shapes(*(part.shape[:-1] for part in parts))
         return cls.from_angles(torch.cat([part.expand(*common, -1) for part in parts], -1), pairs)
 
@@ -127,13 +141,33 @@ def partner(x: Tensor, halves: bool) -> Tensor:
 
 def frequencies(dim: int, theta: float, device: Device = None) -> Tensor:
     """`theta ** (-2m / dim)` for each pair m, in float32."""
+    for name, value in (("dim", dim), ("theta", theta)):
+        if isinstance(value, bool) or not isinstance(value, NUMBERS):
+            raise TypeError(f"{name} must be a number, got {value!r}")
     if dim <= 0 or dim % 2:
         raise ValueError(f"dim must be positive and even, got {dim}")
+    # Below the smallest float32 a frequency is infinite. A tensor is not read: that would stall.
+    if not isinstance(theta, Tensor) and not 1e-37 < theta < 1e38:
+        raise ValueError(f"theta must be positive, and within the range of float32, got {theta}")
     return 1.0 / theta ** (torch.arange(0, dim, 2, dtype=torch.float32, device=device) / dim)
 
 
-def _angles(positions: int | Tensor, dim: int, theta: float, device: Device) -> Tensor:
-    if not isinstance(positions, Tensor):
+def _angles(name: str, positions: Positions, dim: int, theta: float, device: Device) -> Tensor:
+    if isinstance(positions, NUMBERS) and not isinstance(positions, Tensor):
+        if isinstance(positions, bool) or not 0 <= positions < 2**31:
+            raise ValueError(f"{name} must be a length from 0 to 2**31 - 1, got {positions}")
         positions = torch.arange(positions, device=device)
-    positions = positions.to(device, torch.float32)
-    return positions[..., None] * frequencies(dim, theta, positions.device)
+    places = _real_tensor(name, positions).to(device, torch.float32)
+    return places[..., None] * frequencies(dim, theta, places.device)
+
+
+def _real_tensor(name: str, values: Any) -> Tensor:
+    """A tensor as it is, or one made from a list or an array."""
+    if not isinstance(values, Tensor):
+        try:
+            values = torch.as_tensor(values)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise TypeError(f"{name} must be a tensor or a list of numbers: {error}") from None
+    if values.is_complex():
+        raise TypeError(f"{name} must be real, got {values.dtype}; a phase has `.angle()`")
+    return values
