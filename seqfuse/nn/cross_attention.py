@@ -86,7 +86,7 @@ class CrossAttention(nn.Module):
                 f"{names[1]} given; got shape {tuple(context.shape)}"
             )
         if lengths is not None:
-            lengths = checks.lengths(names[1], lengths, x.shape[0])
+            lengths = checks.lengths(names[1], lengths, x)
             checks.length_values(names[1], lengths, math.prod(context.shape[1:-1]), packed)
         q = torch.unflatten(self.q_linear(x), -1, (self.num_heads, self.head_dim))
         kv = torch.unflatten(self.kv_linear(context), -1, (2, self.num_heads, self.head_dim))

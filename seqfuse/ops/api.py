@@ -283,9 +283,7 @@ def _checked(
         bias=bias,
         cos=None if rope is None else rope.cos,
         sin=None if rope is None else rope.sin,
-        key_lengths=None
-        if lengths is None
-        else checks.lengths("key_lengths", lengths, like.shape[0]),
+        key_lengths=None if lengths is None else checks.lengths("key_lengths", lengths, like),
         # Drawn out here: torch.compile would merge two equal ops that drew it themselves.
         seed=draw_seed(like.device) if dropout_p > 0 else None,
     )

@@ -167,14 +167,17 @@ def bias(value: Tensor, like: Tensor) -> Tensor:
     return value[(None,) * (4 - value.dim())]
 
 
-def lengths(name: str, value: Tensor | Sequence[int], samples: int) -> Tensor:
-    """One integer per sample, as a tensor. The op checks the values."""
+def lengths(name: str, value: Tensor | Sequence[int], like: Tensor) -> Tensor:
+    """One integer per sample of `like`, as a tensor. The op checks the values."""
     if isinstance(value, (list, tuple)) and all(is_int(entry) for entry in value):
         value = torch.tensor(value, dtype=torch.int64, device="cpu")
     if not isinstance(value, Tensor) or value.dtype not in INTEGERS:
         got = value.dtype if isinstance(value, Tensor) else repr(value)
         raise TypeError(f"{name} must be a list of ints or an integer tensor, got {got}")
-    shaped(name, value, (samples,))
+    shaped(name, value, (like.shape[0],))
+    # One meta tensor would send the whole call to the op's fake, which computes nothing.
+    if value.is_meta and not like.is_meta:
+        raise ValueError(f"{name} is on the meta device, but the input is on {like.device}")
     return value.long()
 
 

@@ -44,6 +44,7 @@ SHARED = [
     (ValueError, "key_lengths", {"key_lengths": [1, 13]}),
     (ValueError, "key_lengths", {"key_lengths": [1, -1]}),
     (TypeError, "key_lengths", {"key_lengths": [1.0, 2.0]}),
+    (ValueError, "key_lengths", {"key_lengths": ones(2, dtype=torch.int64, device="meta")}),
     (TypeError, "rope", {"rope": (ones(8), ones(8))}),
     (ValueError, "rope", {"rope": rope(4, 3, 1, 10)}),
     (ValueError, "rope", {"rope": rope(12, 1, 8)}),
