@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-# In units of the dtype's epsilon times the largest value. Half precision sums in float32, so one
-# rounding is enough; float32 and float64 sum in their own precision, in another order than torch.
+# In units of the dtype's epsilon times the tensor's own largest value. Half precision sums in
+# float32, so one rounding is enough; float32 and float64 sum in their own precision, in another
+# order than torch.
 FLOOR = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 8, torch.float64: 256}
+# A result this much smaller than the largest one is zero, apart from float64's own rounding.
+ZERO = 1e-12
 
 Results = dict[str, Any]
 
@@ -53,15 +56,26 @@ def cotangent(like: Tensor) -> Tensor:
 
 
 def worst_error(got: Results, plain: Results, truth: Results, dtype: torch.dtype) -> Error:
-    """Of the tensor that comes closest to its limit. Infinities must match exactly."""
+    """The error of the tensor that comes closest to its limit. Infinities must match exactly."""
     errors = [Error("nothing", 0.0, 0.0, 1.0)]
-    for name, expected in truth.items():
-        if expected.numel():
-            ours, usual = (_distance(results[name], expected) for results in (got, plain))
-            size = max(1.0, expected.nan_to_num(0, 0, 0).abs().max().item())
-            floor = FLOOR[dtype] * torch.finfo(dtype).eps * size
-            errors.append(Error(name, ours, usual, 2 * usual + floor))
+    for name, size in sizes(truth).items():
+        ours, usual = (_distance(results[name], truth[name]) for results in (got, plain))
+        # Below the smallest normal number, steps no longer shrink with the values.
+        floor = FLOOR[dtype] * torch.finfo(dtype).eps * max(size, torch.finfo(dtype).tiny)
+        errors.append(Error(name, ours, usual, 2 * usual + floor))
     return max(errors, key=lambda error: error.share)
+
+
+def sizes(truth: Results) -> dict[str, float]:
+    """The largest finite value of each tensor that has any elements.
+
+    A result that is zero, such as the gradient of a query with one key, is what remains when its
+    operands cancel, and is rounded at their scale. The smallest other result stands for that.
+    """
+    sizes = {n: t.nan_to_num(0, 0, 0).abs().max().item() for n, t in truth.items() if t.numel()}
+    zero = ZERO * max(sizes.values(), default=0.0)
+    operands = min((size for size in sizes.values() if size > zero), default=0.0)
+    return {name: max(size, operands) for name, size in sizes.items()}
 
 
 def _distance(tensor: Tensor, expected: Tensor) -> float:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from seqfuse.integrations.diffusers import parallelize
-from seqfuse.tools.accuracy import worst_error
+from seqfuse.tools.accuracy import sizes, worst_error
 from tests.support import DEVICE
 from tests.support.compare import cotangent
 
@@ -142,7 +142,7 @@ def assert_as_on_one_device(got, stock, inputs, dtype=torch.float32, call=None):
         truth = results(copy.deepcopy(stock).double(), moved(inputs, torch.float64))
     assert got.keys() == truth.keys()
     assert got["output"].dtype == plain["output"].dtype
-    scales = {name: max(1.0, value.abs().max().item()) for name, value in truth.items()}
+    scales = sizes(truth)
 
     def joined(found):
         assert all(found[name].shape == truth[name].shape for name in truth)
