@@ -15,7 +15,7 @@ from seqfuse.kernels import linear
 from seqfuse.layout.groups import equal_groups
 from seqfuse.layout.spec import Dropout, Rotary, Spec, SpecGrads
 from seqfuse.ops import attention_op, block_op
-from seqfuse.ops.backends.base import Cotangents, new_attended
+from seqfuse.ops.backends.base import Cotangents, RunningSoftmax, new_attended
 from seqfuse.ops.backends.triton_backends import TritonBackend
 
 Call = Callable[[torch.dtype], None]
@@ -85,13 +85,14 @@ def head_shard(dtype: torch.dtype) -> None:
 
 
 def ring_step(dtype: torch.dtype) -> None:
-    """Some keys, with the dropout mask of all; then float32 sums back through the norm."""
+    """Some keys with the dropout mask of all, their merge, and float32 sums through the norm."""
     q, k, v, dout, dq, dk, dv = (meta(1, 4096, 8, 72, dtype=dtype, grad=False) for _ in range(7))
     entries, weight = (meta(n, dtype=t, grad=False) for n, t in ((4096, torch.int32), (72, dtype)))
     groups, dropout = equal_groups(1, 4096), Dropout(0.1, entries[:2], 3, entries, 4099)
     backend, result = TritonBackend(), new_attended(q, q.shape)
     spec = Spec(groups, groups, 0.1, dropout=dropout, partial=True)
     backend.attend((q, k, v), result, spec)
+    backend.merge(RunningSoftmax(q.float(), result.lse, result.lse), result, None)
     backend.attend_backward((q, k, v), result, Cotangents(dout), (dq, dk, dv), spec, SpecGrads())
     angles = meta(1, 4096, 1, 72, dtype=torch.float32, grad=False)
     spec = replace(

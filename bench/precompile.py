@@ -19,6 +19,7 @@ from triton.runtime.cache import triton_key
 from bench.launches import Call, real_ops_on_meta
 from seqfuse.kernels.launch import launch
 from seqfuse.kernels.offline import Binary, Compiler, compiling
+from seqfuse.kernels.specialisation import signature
 from seqfuse.kernels.tiles import Tile
 
 
@@ -42,7 +43,7 @@ class _Listing(Compiler):
         self.distinct: dict[Hashable, _Launch] = {}
 
     def run(self, kernel: Any, tile: Tile, programs: int, arguments: tuple[Any, ...]) -> None:
-        key = self.specialisation(kernel, tile, arguments)
+        key = signature(kernel, tile, arguments)
         self.distinct.setdefault(key, _Launch(kernel, tile, programs, arguments))
 
 
@@ -58,9 +59,6 @@ def precompile(
     A tile that does not fit gives way to a smaller one, as on a GPU. A kernel that does not compile
     raises. At `deadline`, a value of `time.monotonic()`, the workers stop and what they have
     finished is returned.
-
-    Triton 3.6 hashes a kernel differently depending on which kernels the process hashed before it.
-    The hashes are taken here, so launches from this process find their kernels in any order.
     """
     launches: dict[Hashable, _Launch] = {}
     keys: dict[str, list[Hashable]] = {}

@@ -1,14 +1,11 @@
 """Fills Triton's cache on disk with the kernels that later jobs will launch."""
 
-import importlib
-import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures.process import BrokenProcessPool
 from functools import partial
 from unittest import mock
 
 import torch
-import triton
 
 import seqfuse
 import seqfuse.kernels
@@ -24,17 +21,6 @@ from seqfuse.tools import check
 
 DTYPE = torch.bfloat16
 TRITON_BACKENDS = ("fused", "triton")
-
-
-def hash_kernels() -> None:
-    """Triton 3.6 hashes a kernel differently depending on those that the process hashed before.
-
-    Processes that begin with this share their compiled kernels through the cache.
-    """
-    for found in pkgutil.iter_modules(seqfuse.kernels.__path__, "seqfuse.kernels."):
-        for value in vars(importlib.import_module(found.name)).values():
-            if isinstance(value, triton.JITFunction):
-                hash(value)
 
 
 def layer_calls(workloads: Sequence[Workload]) -> dict[str, Call]:

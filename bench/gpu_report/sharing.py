@@ -57,9 +57,6 @@ def pytest_runtest_logreport(report: pytest.TestReport) -> None:
 
 
 def pytest_runtestloop(session: pytest.Session) -> bool:
-    from bench.gpu_report.compiling import hash_kernels  # after the tests have set Triton up
-
-    hash_kernels()
     taken: Path = session.config.getoption("--taken")
     lock = filelock.FileLock(taken / "memory.lock")
     large: list[pytest.Item] = []

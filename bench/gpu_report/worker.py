@@ -170,7 +170,6 @@ def _same_time_for_all(function: Callable[[], object]) -> float:
 def main(task: str, given: str) -> int | None:
     arguments = json.loads(given)
     worker = Worker(arguments.pop("rehearsal"))
-    compiling.hash_kernels()
     every, most = tiles.candidates, REHEARSED_TILES if worker.rehearsal else None
     with mock.patch.object(tiles, "candidates", lambda problem: every(problem)[:most]):
         return getattr(worker, task)(**arguments)

@@ -23,12 +23,10 @@ from seqfuse.kernels.operands import (
     strided,
 )
 from seqfuse.kernels.streaming import (
-    COUNTS,
     DELTA,
     RESCALE,
     TOP,
     longest_keys,
-    shared_arguments,
     stats_of,
     visible,
 )
@@ -66,7 +64,7 @@ def place(
     return sample, head, row * ROWS + tl.arange(0, ROWS), column * COLUMNS + tl.arange(0, COLUMNS)
 
 
-@kernel(*COUNTS, "length", "samples", "visits")
+@kernel
 def bias_gradient(
     Q: Strided,
     K: Strided,
@@ -130,7 +128,9 @@ def bias_gradient(
     if SUMMED[2]:
         total = tl.sum(total, 0)[None, :]
     target, inside = bias_address(dbias, sample, head, query[:, None], key[None, :])
-    tl.store(target, tl.load(target, mask=inside) + total, mask=inside)
+    total += tl.load(target, mask=inside)
+    tl.debug_barrier()  # several warps may load an element that one of them stores
+    tl.store(target, total, mask=inside)
 
 
 def backward(
@@ -139,9 +139,13 @@ def backward(
     stats: Tensor,
     spec: Spec,
     dbias: Tensor,
+    shared: tuple[object, ...],
 ) -> None:
-    """Add to the float32 `dbias`, which differs by key. `streaming_dq` left the `stats`."""
-    q, k, _ = inputs
+    """Add to the float32 `dbias`, which differs by key. `streaming_dq` left the `stats`.
+
+    `shared` is `streaming.shared_arguments`.
+    """
+    q = inputs[0]
     samples, length, heads, _ = q.shape
     tile = choose_tile("bias_gradient", q)
     keys = longest_keys(spec)
@@ -156,5 +160,5 @@ def backward(
         operands.bias(dbias, *dbias.shape[2:]),
         tuple(operands.constant(int(flag)) for flag in summed),
         *(stats, length, samples, visits),
-        *shared_arguments(q, k, spec),
+        *shared,
     )

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import triton.language as tl
 
-from seqfuse.kernels.language import device, dot, rounded, widened, zeros
+from seqfuse.kernels.language import as_accumulator, device, dot, rounded, widened, zeros
 from seqfuse.kernels.operands import HeadShape, Strided
 from seqfuse.kernels.tokens import Tokens, address
 
@@ -56,6 +56,16 @@ def scaled(x: Head, factor: tl.tensor) -> Head:
 
 
 @device
+def rows_scaled(x: Head, factors: tl.tensor, shape: HeadShape) -> Head:
+    """Each row of `x` times its factor. The zeros beyond the head's size are not multiplied."""
+    out: Head = ()
+    c = channels(shape)
+    for i in tl.static_range(len(x)):
+        out += (x[i] * tl.where(c[i] < shape.DIM, factors[:, None], 1.0),)
+    return out
+
+
+@device
 def product(a: Head, b: Head) -> Head:
     out: Head = ()
     for i in tl.static_range(len(a)):
@@ -72,14 +82,28 @@ def added(a: Head, b: Head) -> Head:
 
 
 @device
-def row_dots(a: Head, b: Head) -> tl.tensor:
-    """The dot product of each row of `a` with the same row of `b`: [ROWS]."""
+def as_accumulators(x: Head, shape: HeadShape) -> Head:
+    out: Head = ()
+    c = channels(shape)
+    for i in tl.static_range(len(x)):
+        out += (as_accumulator(x[i], c[i] < shape.DIM),)
+    return out
+
+
+@device
+def row_dots(a: Head, b: Head, ACCUMULATORS: tl.constexpr) -> tl.tensor:
+    """The dot product of each row of `a` with the same row of `b`: [ROWS].
+
+    `ACCUMULATORS` says that the parts are laid out as results of dots, where a row of either part
+    lies on the same threads. Parts that were loaded have a layout each.
+    """
     total = tl.sum(a[0] * b[0], 1)
     if len(a) == 2:
         total += tl.sum(a[1] * b[1], 1)
         # The identity, but Triton's choice of layouts does not pass through it. Otherwise the wide
         # part, and all that it is multiplied with, would be moved to the layout of the narrow one.
-        total = tl.gather(total, tl.arange(0, total.shape[0]), 0)
+        if not ACCUMULATORS:
+            total = tl.gather(total, tl.arange(0, total.shape[0]), 0)
     return total
 
 

@@ -15,9 +15,25 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 
 
-def kernel(*counts: str) -> Callable[[Callable[..., None]], Any]:
-    """`triton.jit`. The arguments named in `counts` never cause another compilation."""
-    return lambda function: triton.jit(function, do_not_specialize=counts)
+class _Jitted(triton.JITFunction):  # type: ignore[misc]
+    """A jitted function whose key in Triton's disk cache is the same in every process.
+
+    Triton 3.6 hashes a callee's constants only if it has hashed that callee before. The key would
+    depend on which kernels ran first, so it is computed twice.
+    """
+
+    @property
+    def cache_key(self) -> str:
+        with self._hash_lock:
+            if self.hash is None:  # type: ignore[has-type]
+                _ = super().cache_key
+                self.hash = None
+            return super().cache_key
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """`triton.jit`. The last parameters are the tile's sizes: ROWS, COLUMNS and STEP, as needed."""
+    return triton.jit(function) if INTERPRETED else _Jitted(function)
 
 
 def device(function: F) -> F:
@@ -25,7 +41,7 @@ def device(function: F) -> F:
 
     The interpreter runs it as plain Python: its own wrapper would patch all of `tl` on each call.
     """
-    return function if INTERPRETED else cast(F, triton.jit(function))
+    return function if INTERPRETED else cast(F, _Jitted(function))
 
 
 @device
@@ -62,20 +78,36 @@ def zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
 
 
 @device
+def as_accumulator(x: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    """`x` in float32, spread over the threads as the result of a dot is, and 0 unless `valid`.
+
+    Triton has no way to ask for that layout, so this adds a product of zeros. What is computed from
+    the result then meets the result of a real dot without a trip through shared memory. Columns
+    that are known not to be valid take no registers and no arithmetic.
+    """
+    x = widened(x)
+    if not INTERPRETED:
+        left, right = zeros(x.shape[0], 16), zeros(16, x.shape[1])
+        x = tl.dot(left.to(tl.float16), right.to(tl.float16), x)
+    return tl.where(valid, x, 0.0)
+
+
+@device
 def blocks(count: tl.tensor, size: tl.tensor) -> tl.tensor:
     return (count + size - 1) // size
 
 
 @device
-def hidden_zero(counter: tl.tensor) -> tl.tensor:
+def hidden_zero(counter: tl.tensor, PURE: tl.constexpr = False) -> tl.tensor:
     """A 0 that seems to depend on a loop's `counter`, so the compiler cannot lift it out.
 
-    What is derived from it is computed where it is used, and does not wait in a register.
+    What is derived from it is computed where it is used, and does not wait in a register. Only
+    a `PURE` one can be in a pipelined loop, but two of those are merged.
     """
     zero = tl.full((), 0, tl.int32)
     if not INTERPRETED:
         zero = tl.inline_asm_elementwise(
-            "shr.u32 $0, $1, 31;", "=r,r", [counter], tl.int32, False, 1
+            "shr.u32 $0, $1, 31;", "=r,r", [counter], tl.int32, PURE, 1
         )
     return zero
 
@@ -88,7 +120,7 @@ def load_vector(at: tl.tensor, valid: tl.tensor) -> tl.tensor:
 
 @device
 def opaque(x: tl.tensor) -> tl.tensor:
-    """The int32 `x`, which Triton then moves between layouts instead of computing it in each."""
+    """The int32 `x`, hidden from the compiler, which must then move it instead of deriving it."""
     if not INTERPRETED:
         x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.int32, False, 1)
     return x

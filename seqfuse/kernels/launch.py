@@ -2,21 +2,25 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
+from triton.runtime import driver
 from triton.runtime.errors import OutOfResources
 
 from seqfuse.kernels import tuning_file
 from seqfuse.kernels.language import INTERPRETED
+from seqfuse.kernels.specialisation import compile_for, signature
 from seqfuse.kernels.tiles import Problem, Tile, default_tile, length_bucket
 from seqfuse.layout.spec import Spec
 
 # Without a GPU, the kernels take the paths that they would take on an H100.
 H100_ARCH, H100_PROCESSORS = 90, 132
+
+_compiled: dict[Hashable, Any] = {}  # by device and signature
 
 
 class Launcher:
@@ -30,11 +34,21 @@ class Launcher:
 
     def run(self, kernel: Any, tile: Tile, programs: int, arguments: tuple[Any, ...]) -> None:
         """Raises `OutOfResources` if the tile does not fit."""
-        device = arguments[0].data.device
-        # Triton launches on the current device, not on the tensors'. The interpreter computes
-        # with numpy, which would warn about the infinities that a softmax relies on.
-        with numpy.errstate(all="ignore") if INTERPRETED else torch.cuda.device(device):
-            kernel[(programs,)](*arguments, **tile_arguments(tile))
+        if INTERPRETED:
+            with numpy.errstate(all="ignore"):  # a softmax relies on infinities
+                kernel[(programs,)](*arguments, *tile.sizes)
+            return
+        # Triton launches on the current device, not on the tensors'.
+        with torch.cuda.device(arguments[0].data.get_device()):
+            key = driver.active.get_current_device(), signature(kernel, tile, arguments)
+            if (compiled := _compiled.get(key)) is None:
+                compiled = _compiled[key] = compile_for(kernel, tile, arguments)
+            compiled[programs, 1, 1](*arguments, *tile.sizes)
+
+    @functools.cached_property
+    def oversized(self) -> set[Hashable]:
+        """The launches whose tile did not fit, so that none is tried twice."""
+        return set()
 
 
 _launcher = Launcher()
@@ -55,10 +69,14 @@ def using(launcher: Launcher) -> Iterator[None]:
 def recording() -> Iterator[list[str]]:
     """Lists the names of the kernels that are launched within the block."""
     names: list[str] = []
+    inner = _launcher
 
     class Recording(Launcher):
+        def arch(self, device: torch.device) -> int:
+            return inner.arch(device)
+
         def run(self, kernel: Any, tile: Tile, programs: int, arguments: tuple[Any, ...]) -> None:
-            super().run(kernel, tile, programs, arguments)
+            inner.run(kernel, tile, programs, arguments)
             names.append(kernel.fn.__name__)
 
     with using(Recording()):
@@ -85,22 +103,21 @@ def launch(kernel: Any, tile: Tile, programs: int, *arguments: Any) -> None:
 
     The grid has one axis, since the other two stop at 65,535.
     """
+    oversized = _launcher.oversized
     while programs:
-        try:
-            _launcher.run(kernel, tile, programs, arguments)
-            return
-        except OutOfResources:
-            smaller = tile.smaller()
-            if smaller is None:
-                raise
-            tile = smaller
+        if not oversized or _attempt(kernel, tile, arguments) not in oversized:
+            try:
+                _launcher.run(kernel, tile, programs, arguments)
+                return
+            except OutOfResources:
+                if tile.smaller() is None:
+                    raise
+                oversized.add(_attempt(kernel, tile, arguments))
+        tile = tile.smaller() or tile
 
 
-@functools.cache
-def tile_arguments(tile: Tile) -> dict[str, int]:
-    sizes = {"ROWS": tile.rows, "COLUMNS": tile.columns, "STEP": tile.step}
-    options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
-    return {name: size for name, size in sizes.items() if size} | options
+def _attempt(kernel: Any, tile: Tile, arguments: tuple[Any, ...]) -> Hashable:
+    return arguments[0].data.device, signature(kernel, tile, arguments)
 
 
 def precision(like: Tensor) -> str:

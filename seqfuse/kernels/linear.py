@@ -18,19 +18,21 @@ from seqfuse.kernels.language import (
 )
 from seqfuse.kernels.launch import ceil_div, choose_tile, launch, precision
 from seqfuse.kernels.operands import Linear, Strided, strided
-from seqfuse.kernels.tokens import Tokens, address
+from seqfuse.kernels.tokens import Tokens, address, offset_of
 
 
 @device
 def load_inputs(
-    at: tl.tensor, valid: tl.tensor, first: tl.tensor, layer: Linear, STEP: tl.constexpr
+    X: Strided, tokens: Tokens, first: tl.tensor, layer: Linear, STEP: tl.constexpr
 ) -> tl.tensor:
-    """[ROWS, STEP] of the rows that begin at `at`."""
-    column = (first + tl.arange(0, STEP))[None, :]
-    mask = valid[:, None]
+    """[ROWS, STEP] of `X`. The loop holds a row's offset, which is half as large as a pointer."""
+    column = tl.arange(0, STEP)[None, :]
+    mask = tokens.valid[:, None]
     if layer.INPUTS % STEP != 0:
-        mask &= column < layer.INPUTS
-    return tl.load(at[:, None] + column, mask=mask, other=0.0)
+        mask &= first + column < layer.INPUTS
+    return tl.load(
+        X.data + first + (offset_of(X, tokens, 0)[:, None] + column), mask=mask, other=0.0
+    )
 
 
 @device
@@ -38,13 +40,13 @@ def load_weights(
     layer: Linear, feature: tl.tensor, valid: tl.tensor, first: tl.tensor, STEP: tl.constexpr
 ) -> tl.tensor:
     """[STEP, features] of the transposed weight. `feature` and `valid` are [1, features]."""
-    column = (first + tl.arange(0, STEP))[:, None]
+    column = tl.arange(0, STEP)[:, None]
     if layer.INPUTS % STEP != 0:
-        valid &= column < layer.INPUTS
+        valid &= first + column < layer.INPUTS
     if layer.OUTPUTS * layer.OUTPUT_STRIDE + layer.INPUTS * layer.INPUT_STRIDE >= 2**31:
-        feature, column = feature.to(tl.int64), column.to(tl.int64)
+        feature, column, first = feature.to(tl.int64), column.to(tl.int64), tl.cast(first, tl.int64)
     offset = feature * layer.OUTPUT_STRIDE + column * layer.INPUT_STRIDE
-    return tl.load(layer.weight + offset, mask=valid, other=0.0)
+    return tl.load(layer.weight + first * layer.INPUT_STRIDE + offset, mask=valid, other=0.0)
 
 
 @device
@@ -58,23 +60,23 @@ def initial(layer: Linear, feature: tl.tensor, valid: tl.tensor, ROWS: tl.conste
 
 @device
 def project(
-    at: tl.tensor,
-    valid: tl.tensor,
+    X: Strided,
+    tokens: Tokens,
     layer: Linear,
     feature: tl.tensor,
     PRECISION: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
-    """Output features `feature` of the rows that begin at `at`, in float32."""
+    """Output features `feature` of the tokens, in float32."""
     exists = feature < layer.OUTPUTS
-    acc = initial(layer, feature, exists, at.shape[0])
+    acc = initial(layer, feature, exists, tokens.row.shape[0])
     for first in tl.range(0, layer.INPUTS, STEP):
-        x = load_inputs(at, valid, first, layer, STEP)
+        x = load_inputs(X, tokens, first, layer, STEP)
         acc = dot(x, load_weights(layer, feature, exists, first, STEP), acc, PRECISION)
     return acc
 
 
-@kernel("rows")
+@kernel
 def linear_forward(
     X: Strided,
     layer: Linear,
@@ -92,7 +94,7 @@ def linear_forward(
     row = tl.program_id(0) // across * ROWS + tl.arange(0, ROWS)
     feature = (tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     tokens = Tokens(0, row, row < rows)
-    y = project(address(X, tokens, 0), tokens.valid, layer, feature, PRECISION, STEP)
+    y = project(X, tokens, layer, feature, PRECISION, STEP)
 
     at = address(out, tokens, 0)[:, None]
     if layer.OUTPUTS == PIECE:
@@ -108,7 +110,9 @@ def linear_forward(
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, add: bool = False) -> None:
     """Project `x[rows, K]` into the contiguous `out[pieces, rows, N / pieces]`, or add to it."""
     rows, outputs = x.shape[0], weight.shape[0]
-    tile = choose_tile("linear_forward", x, math.gcd(outputs, 256))
+    # From 2,048 outputs on, a last tile that is half empty costs less than narrow tiles would.
+    filled = 256 if outputs >= 2048 and outputs % 128 == 0 else math.gcd(outputs, 256)
+    tile = choose_tile("linear_forward", x, filled)
     programs = ceil_div(rows, tile.rows) * ceil_div(outputs, tile.columns)
     source = strided(operands.dense_rows(x)[None, :, None])
     layer, target = operands.linear_layer(weight, bias), strided(out[:, :, None])

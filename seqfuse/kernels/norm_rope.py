@@ -1,4 +1,4 @@
-"""RMSNorm and RoPE of q and k: device functions for every kernel, and a pass of their own.
+"""RMSNorm of q and k before their rotation: device functions, and a pass of their own for both.
 
 Both are computed in float32 and rounded once, at the end.
 """
@@ -20,125 +20,82 @@ from seqfuse.kernels.head import (
     store_head,
     widen,
 )
-from seqfuse.kernels.language import device, dot, kernel, load_vector, rounded, zeros
+from seqfuse.kernels.language import device, hidden_zero, kernel, load_vector
 from seqfuse.kernels.launch import ceil_div, choose_tile, launch
 from seqfuse.kernels.operands import HeadShape, Strided, Transform, strided
-from seqfuse.kernels.tokens import Tokens, address, consecutive
+from seqfuse.kernels.rope import Angles, angles_of, hold_angles, rotated, rotated_back
+from seqfuse.kernels.tokens import Tokens, consecutive, head_shares, own_heads
 from seqfuse.layout.spec import Spec, SpecGrads
 
 
 @device
-def norm_weight(weight: tl.tensor, shape: HeadShape) -> Head:
-    return [load_vector(weight + c, c < shape.DIM) for c in channels(shape)]
+def norm_weight(weight: tl.tensor, shape: HeadShape, AFRESH: tl.constexpr) -> Head:
+    """With `AFRESH`, a loop does not hold the weight's addresses. It cannot be pipelined then."""
+    zero = 0
+    if AFRESH:
+        zero = 8 * hidden_zero(tl.program_id(0))  # still aligned
+    return [load_vector(weight + (c + zero), c < shape.DIM) for c in channels(shape)]
 
 
 @device
-def inverse_rms(x: Head, eps: tl.tensor, tokens: Tokens, shape: HeadShape) -> tl.tensor:
+def inverse_rms(
+    x: Head, eps: tl.tensor, tokens: Tokens, shape: HeadShape, ACCUMULATORS: tl.constexpr
+) -> tl.tensor:
     """[ROWS, 1]. Unused rows are all zero, and stay so even when `eps` is 0."""
-    mean_square = row_dots(x, x) * (1.0 / shape.DIM) + eps
+    mean_square = row_dots(x, x, ACCUMULATORS) * (1.0 / shape.DIM) + eps
     return tl.rsqrt(tl.where(tokens.valid, mean_square, 1.0))[:, None]
 
 
 @device
-def load_angles(how: Transform, tokens: Tokens, head: tl.tensor, channel: tl.tensor) -> tl.tuple:
-    """(cos, sin) for one part of a head; channels that do not turn get (1, 0)."""
-    entry = tokens.row
-    if how.entries is not None:
-        entry = tl.load(how.entries + entry, mask=tokens.valid, other=0)
-    rows = Tokens(tokens.sample, entry, tokens.valid)
-    mask = tokens.valid[:, None] & (channel < how.rope.WIDTH)
-    cos = tl.load(address(how.rope.cos, rows, head)[:, None] + channel, mask, 1.0)
-    return cos, tl.load(address(how.rope.sin, rows, head)[:, None] + channel, mask, 0.0)
-
-
-@device
-def adjacent_partner(x: tl.tensor) -> tl.tensor:
-    a, b = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
-    return tl.reshape(tl.join(-b, a), x.shape)
-
-
-@device
-def halves_partner(
-    x: Head, target: tl.tensor, shape: HeadShape, HALF: tl.constexpr, dtype: tl.constexpr
-) -> tl.tensor:
-    """A channel's partner may lie in the other part, so a matrix of 0 and ±1 fetches it."""
-    out, c = zeros(x[0].shape[0], target.shape[1]), channels(shape)
-    for i in tl.static_range(len(x)):
-        source = tl.trans(c[i])
-        sign = tl.where((target < HALF) & (source == target + HALF), -1.0, 0.0)
-        sign = tl.where((source < HALF) & (target == source + HALF), 1.0, sign)
-        out = dot(rounded(x[i], dtype), rounded(sign, dtype), out, "ieee")
-    return out
-
-
-@device
-def partner(x: Head, how: Transform, shape: HeadShape, dtype: tl.constexpr) -> Head:
-    """Turn each pair (a, b) into (-b, a). Its transpose is its negative."""
-    if how.HALVES:
-        out = [halves_partner(x, c, shape, how.rope.WIDTH // 2, dtype) for c in channels(shape)]
-    else:
-        out = [adjacent_partner(part) for part in x]
-    return out
-
-
-@device
 def transformed(
-    raw: Head, weight: tl.tensor, how: Transform, tokens: Tokens, head: tl.tensor, shape: HeadShape
-) -> Head:
-    """`raw`, normalised if there is a `weight`, then rotated if there are tables."""
-    x = widen(raw)
-    if weight is not None:
-        x = product(scaled(x, inverse_rms(x, how.eps, tokens, shape)), norm_weight(weight, shape))
-    if how.rope is not None:
-        other, c = partner(x, how, shape, raw[0].dtype), channels(shape)
-        out: Head = ()
-        for i in tl.static_range(len(x)):
-            cos, sin = load_angles(how, tokens, head, c[i])
-            out += (x[i] * cos + other[i] * sin,)
-        x = out
-    return narrow(x, raw[0].dtype)
-
-
-@device
-def transform_gradient(
-    target: Strided,
-    raw: Strided,
+    x: Head,
     weight: tl.tensor,
-    partials: tl.tensor,
+    angles: Angles,
     how: Transform,
     tokens: Tokens,
-    head: tl.tensor,
     shape: HeadShape,
-) -> None:
-    """Carry the gradient in `target` back through `transformed`, in place.
+    dtype: tl.constexpr,
+    ACCUMULATORS: tl.constexpr,
+) -> Head:
+    """The float32 `x`, normalised if there is a `weight`, rotated if there are tables, as `dtype`.
 
-    This program's share of the weight's gradient goes to its own row of `partials`.
+    `ACCUMULATORS` says that `x` and `angles` are laid out as the results of dots.
     """
-    grad = widen(load_head(target, tokens, head, shape))
-    if how.rope is not None:
-        straight: Head = ()
-        across: Head = ()
-        c = channels(shape)
-        for i in tl.static_range(len(grad)):
-            cos, sin = load_angles(how, tokens, head, c[i])
-            straight, across = straight + (grad[i] * cos,), across + (-grad[i] * sin,)
-        grad = added(straight, partner(across, how, shape, raw.data.dtype.element_ty))
     if weight is not None:
-        x, c = widen(load_head(raw, tokens, head, shape)), channels(shape)
-        inverse = inverse_rms(x, how.eps, tokens, shape)
-        x = scaled(x, inverse)
-        row = partials + tl.program_id(0).to(tl.int64) * shape.DIM
-        for i in tl.static_range(len(x)):
-            tl.store(row + c[i], tl.sum(grad[i] * x[i], 0)[None, :], mask=c[i] < shape.DIM)
-        grad = product(grad, norm_weight(weight, shape))
-        along = row_dots(grad, x)[:, None] * (-1.0 / shape.DIM)
-        grad = scaled(added(grad, scaled(x, along)), inverse)
-    if weight is not None or how.rope is not None:
-        tl.debug_barrier()  # every thread has read what is overwritten here
-        store_head(target, tokens, head, shape, grad)
+        x = scaled(x, inverse_rms(x, how.eps, tokens, shape, ACCUMULATORS))
+        x = product(x, norm_weight(weight, shape, ACCUMULATORS))
+    if how.rope is not None:
+        x = rotated(x, angles, how, shape, dtype)
+    return narrow(x, dtype)
 
 
-@kernel("samples", "length", "heads")
+@device
+def norm_gradient(
+    grad: Head,
+    x: Head,
+    weight: tl.tensor,
+    partials: tl.tensor,
+    slot: tl.tensor,
+    eps: tl.tensor,
+    tokens: Tokens,
+    shape: HeadShape,
+    ACCUMULATORS: tl.constexpr,
+) -> Head:
+    """The gradient of `x`, from that of its norm. All three are in float32.
+
+    These tokens' share of the weight's gradient goes to row `slot` of `partials`.
+    """
+    inverse = inverse_rms(x, eps, tokens, shape, ACCUMULATORS)
+    x, c = scaled(x, inverse), channels(shape)
+    row = partials + slot.to(tl.int64) * shape.DIM
+    for i in tl.static_range(len(x)):
+        tl.store(row + c[i], tl.sum(grad[i] * x[i], 0)[None, :], mask=c[i] < shape.DIM)
+    grad = product(grad, norm_weight(weight, shape, ACCUMULATORS))
+    along = row_dots(grad, x, ACCUMULATORS)[:, None] * (-1.0 / shape.DIM)
+    return scaled(added(grad, scaled(x, along)), inverse)
+
+
+@kernel
 def norm_rope_forward(
     raw: Strided,
     out: Strided,
@@ -150,13 +107,17 @@ def norm_rope_forward(
     heads: tl.tensor,
     ROWS: tl.constexpr,
 ) -> None:
-    head = tl.program_id(0) % heads
-    tokens = consecutive(tl.program_id(0) // heads, samples, length, ROWS)
-    x = load_head(raw, tokens, head, shape)
-    store_head(out, tokens, head, shape, transformed(x, weight, how, tokens, head, shape))
+    tile, first, end = own_heads(heads)
+    tokens = consecutive(tile, samples, length, ROWS)
+    held = hold_angles(how, tokens, shape, False)
+    for head in tl.range(first, end):
+        x = widen(load_head(raw, tokens, head, shape))
+        angles = angles_of(held, how, tokens, head, shape, False)
+        x = transformed(x, weight, angles, how, tokens, shape, raw.data.dtype.element_ty, False)
+        store_head(out, tokens, head, shape, x)
 
 
-@kernel("samples", "length", "heads")
+@kernel
 def norm_rope_backward(
     raw: Strided,
     grad: Strided,
@@ -169,9 +130,20 @@ def norm_rope_backward(
     heads: tl.tensor,
     ROWS: tl.constexpr,
 ) -> None:
-    head = tl.program_id(0) % heads
-    tokens = consecutive(tl.program_id(0) // heads, samples, length, ROWS)
-    transform_gradient(grad, raw, weight, partials, how, tokens, head, shape)
+    tile, first, end = own_heads(heads)
+    tokens = consecutive(tile, samples, length, ROWS)
+    held = hold_angles(how, tokens, shape, False)
+    for head in tl.range(first, end):
+        x = widen(load_head(raw, tokens, head, shape))
+        dx = widen(load_head(grad, tokens, head, shape))
+        if how.rope is not None:
+            angles = angles_of(held, how, tokens, head, shape, False)
+            dx = rotated_back(dx, angles, how, shape, raw.data.dtype.element_ty)
+        if weight is not None:
+            slot = tile * heads + head
+            dx = norm_gradient(dx, x, weight, partials, slot, how.eps, tokens, shape, False)
+        tl.debug_barrier()  # every thread has read what is overwritten here
+        store_head(grad, tokens, head, shape, dx)
 
 
 def forward(q: Tensor, k: Tensor, spec: Spec) -> tuple[Tensor, Tensor]:
@@ -182,7 +154,7 @@ def forward(q: Tensor, k: Tensor, spec: Spec) -> tuple[Tensor, Tensor]:
         if weight is not None or how.rope is not None:
             out = raw.new_empty(raw.shape)
             tile = choose_tile("norm_rope_forward", raw)
-            programs = ceil_div(raw.shape[0] * raw.shape[1], tile.rows) * raw.shape[2]
+            programs = ceil_div(raw.shape[0] * raw.shape[1], tile.rows) * head_shares(raw.shape[2])
             shared = (weight, how, operands.head_shape(raw.shape[3]), *raw.shape[:3])
             launch(norm_rope_forward, tile, programs, strided(raw), strided(out), *shared)
         results.append(out)
@@ -198,19 +170,19 @@ def backward(q: Tensor, k: Tensor, dq: Tensor, dk: Tensor, spec: Spec, sums: Spe
     ):
         if weight is not None or how.rope is not None:
             tile = choose_tile("norm_rope_backward", raw)
-            programs = ceil_div(raw.shape[0] * raw.shape[1], tile.rows) * raw.shape[2]
-            partials = new_partials(weight, programs)
+            tiles, heads = ceil_div(raw.shape[0] * raw.shape[1], tile.rows), raw.shape[2]
+            partials = new_partials(weight, tiles * heads)
             shared = (weight, how, operands.head_shape(raw.shape[3]), *raw.shape[:3])
             tensors = (strided(raw), strided(grad), partials)
-            launch(norm_rope_backward, tile, programs, *tensors, *shared)
+            launch(norm_rope_backward, tile, tiles * head_shares(heads), *tensors, *shared)
             add_partials(total, partials)
 
 
-def new_partials(weight: Tensor | None, programs: int) -> Tensor | None:
-    """One row per program for a norm weight's gradient: no atomics, so the sum is repeatable."""
+def new_partials(weight: Tensor | None, slots: int) -> Tensor | None:
+    """A norm weight's gradient, by tile and head: no atomics, so the sum is repeatable."""
     if weight is None:
         return None
-    return weight.new_empty((programs, weight.shape[0]), dtype=torch.float32)
+    return weight.new_empty((slots, weight.shape[0]), dtype=torch.float32)
 
 
 def add_partials(total: Tensor | None, partials: Tensor | None) -> None:

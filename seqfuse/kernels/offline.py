@@ -5,7 +5,7 @@ import re
 import subprocess
 import tempfile
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +15,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import OutOfResources
 
 from seqfuse.kernels.language import INTERPRETED
-from seqfuse.kernels.launch import Launcher, tile_arguments, using
+from seqfuse.kernels.launch import Launcher, using
+from seqfuse.kernels.specialisation import compile_for
 from seqfuse.kernels.tiles import Tile, shared_bytes
 
 TENSOR_MEMORY_COLUMNS = 512  # of sm_100, which keeps its accumulators there
@@ -51,7 +52,7 @@ class Compiler(Launcher):
         return self._arch
 
     def run(self, kernel: Any, tile: Tile, programs: int, arguments: tuple[Any, ...]) -> None:
-        compiled = kernel.warmup(*arguments, grid=(programs,), **tile_arguments(tile))
+        compiled = compile_for(kernel, tile, arguments)
         for needed, limit, name in (
             (compiled.metadata.shared, shared_bytes(self._arch), "shared memory"),
             (compiled.metadata.tmem_size or 0, TENSOR_MEMORY_COLUMNS, "tensor memory"),
@@ -60,12 +61,6 @@ class Compiler(Launcher):
                 raise OutOfResources(needed, limit, name)
         shared = compiled.metadata.shared
         self.launches.append(Binary(compiled.name, tile, shared, compiled.asm["cubin"]))
-
-    def specialisation(self, kernel: Any, tile: Tile, arguments: tuple[Any, ...]) -> Hashable:
-        """Equal for launches that share a compiled kernel. Call it within `compiling`."""
-        *_, bind = kernel.device_caches[self.get_current_device()]
-        _, types_and_hints, _ = bind(*arguments, **tile_arguments(tile))
-        return kernel.cache_key, tile, str(types_and_hints)
 
     # What Triton asks of a driver in order to compile. It keeps its kernels by device.
 

@@ -12,17 +12,20 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from seqfuse.kernels.tiles import head_parts
+from seqfuse.kernels.tiles import head_parts, is_small_head
 from seqfuse.layout import dropout
 from seqfuse.layout.groups import Groups
 from seqfuse.layout.spec import Spec
 
 constant: Any = functools.cache(tl.constexpr)
 
+BIAS_VECTOR = 16  # elements; a bias is compiled for this alignment, or for none
+
 
 class HeadShape(NamedTuple):
     DIM: Any
     PARTS: Any  # (first column, end) of each tile
+    SMALL: Any  # see `is_small_head`
 
 
 @functools.cache
@@ -30,7 +33,7 @@ def head_shape(head_dim: int) -> HeadShape:
     widths = head_parts(head_dim)
     starts = (0, *widths[:-1])
     parts = tuple((constant(s), constant(s + w)) for s, w in zip(starts, widths, strict=True))
-    return HeadShape(constant(head_dim), parts)
+    return HeadShape(constant(head_dim), parts, constant(int(is_small_head(head_dim))))
 
 
 class Strided(NamedTuple):
@@ -40,16 +43,20 @@ class Strided(NamedTuple):
     sample_stride: Any
     token_stride: Any
     head_stride: Any
-    # Divides every stride. Triton by itself learns only whether 16 does, and would read heads
-    # of 72 two bytes at a time.
+    # The strides count in units of this many elements. So the compiler knows how rows are aligned,
+    # and does not read them two bytes at a time.
     ALIGN: Any
+    HUGE: Any  # whether an offset may pass 2³¹, as in a packed QKV of 621,379 tokens of 1152
 
 
 def strided(tensor: Tensor) -> Strided:
     """An axis of size 1 is broadcast."""
     shape, strides = tensor.shape, tensor.stride()
-    steps = [0 if shape[axis] == 1 else strides[axis] for axis in range(3)]
-    return Strided(tensor, steps[0], steps[1], steps[2], constant(math.gcd(8, *steps)))
+    sample, token, head = (0 if shape[axis] == 1 else strides[axis] for axis in range(3))
+    align = math.gcd(8, sample, token, head)
+    span = shape[0] * sample + shape[1] * token + shape[2] * head + shape[-1]
+    constants = constant(align), constant(int(span >= 2**31))
+    return Strided(tensor, sample // align, token // align, head // align, *constants)
 
 
 def optional(tensor: Tensor | None) -> Strided | None:
@@ -97,10 +104,23 @@ def key_tables(spec: Spec) -> GroupTables:
     return GroupTables(groups.rows, groups.offsets, ranges.lengths, ranges.starts)
 
 
+class Packing(NamedTuple):
+    """Short groups as `packed_groups` finds them: the fields of `GroupTables`, then the counts."""
+
+    rows: Any
+    offsets: Any
+    lengths: Any
+    starts: Any
+    samples: Any
+    groups: Any  # in each sample
+    longest: Any
+
+
 class RopeTables(NamedTuple):
     cos: Any
     sin: Any
     WIDTH: Any
+    PER_HEAD: Any
 
 
 class Transform(NamedTuple):
@@ -117,7 +137,9 @@ class Transform(NamedTuple):
 def transform(spec: Spec) -> Transform:
     rope = entries = None
     if (rotary := spec.rotary) is not None:
-        rope = RopeTables(strided(rotary.cos), strided(rotary.sin), constant(rotary.cos.shape[-1]))
+        heads, width = rotary.cos.shape[2:]
+        tables = strided(rotary.cos), strided(rotary.sin)
+        rope = RopeTables(*tables, constant(width), constant(int(heads > 1)))
         entries = rotary.entries
     halves = constant(int(rotary is not None and rotary.halves))
     q_norm, k_norm = (None if w is None else w.contiguous() for w in (spec.q_norm, spec.k_norm))
@@ -138,11 +160,32 @@ class Bias(NamedTuple):
     PER_QUERY: Any
 
 
-def bias(tensor: Tensor, queries: int, keys: int) -> Bias:
+def bias(tensor: Tensor, queries: int, keys: int, vectors: bool = True) -> Bias:
+    """Without `vectors` it is read element by element, and no alignment is compiled in."""
     data = tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
-    steps = [0 if n == 1 else step for n, step in zip(data.shape, data.stride(), strict=True)]
-    align, per_query = constant(math.gcd(16, keys, *steps[:3])), constant(int(steps[2] != 0))
-    return Bias(data, steps[0], steps[1], steps[2], steps[3], queries, keys, align, per_query)
+    steps = _steps(data)
+    aligned = vectors and math.gcd(BIAS_VECTOR, keys, *steps[:3]) == BIAS_VECTOR
+    key_stride = constant(1) if steps[3] == 1 else steps[3]
+    constants = constant(BIAS_VECTOR if aligned else 1), constant(int(steps[2] != 0))
+    return Bias(data, steps[0], steps[1], steps[2], key_stride, queries, keys, *constants)
+
+
+def streamed_bias(spec: Spec) -> Bias | None:
+    """The bias for a loop over keys. One that all queries share is small, and is padded to whole
+    vectors, so that the loop's loads are pipelined at any length."""
+    if (tensor := spec.bias) is None:
+        return None
+    keys, steps = spec.key_groups.longest, _steps(tensor)
+    if keys % BIAS_VECTOR and steps[2] == 0 and steps[3] != 0:
+        distinct = tensor[tuple(slice(None if step else 1) for step in steps)]
+        tensor = torch.nn.functional.pad(distinct, (0, -keys % BIAS_VECTOR))
+        keys = tensor.shape[3]
+    return bias(tensor, spec.groups.longest, keys)
+
+
+def _steps(tensor: Tensor) -> list[int]:
+    """The strides, with 0 for an axis of size 1."""
+    return [0 if n == 1 else step for n, step in zip(tensor.shape, tensor.stride(), strict=True)]
 
 
 class DropoutArguments(NamedTuple):
@@ -156,17 +199,13 @@ class DropoutArguments(NamedTuple):
     RENUMBERED: Any  # whether there are any; if not, the seed stands in for them
 
 
-def masks(spec: Spec) -> tuple[Bias | None, DropoutArguments | None]:
-    added = dropping = None
-    if spec.bias is not None:  # it comes without windows, so the one group is the sequence
-        added = bias(spec.bias, spec.groups.longest, spec.key_groups.longest)
-    if (drop := spec.dropout) is not None:
-        threshold, scale = dropout.threshold(drop.p), dropout.keep_scale(drop.p)
-        entries = drop.seed if drop.entries is None else drop.entries
-        table = entries, len(entries), constant(int(drop.entries is not None))
-        firsts = drop.first_head, drop.first_key
-        dropping = DropoutArguments(drop.seed, *firsts, threshold, scale, *table)
-    return added, dropping
+def dropout_arguments(spec: Spec) -> DropoutArguments | None:
+    if (drop := spec.dropout) is None:
+        return None
+    threshold, scale = dropout.threshold(drop.p), dropout.keep_scale(drop.p)
+    entries = drop.seed if drop.entries is None else drop.entries
+    table = entries, len(entries), constant(int(drop.entries is not None))
+    return DropoutArguments(drop.seed, drop.first_head, drop.first_key, threshold, scale, *table)
 
 
 class PackedMasks(NamedTuple):
@@ -176,3 +215,10 @@ class PackedMasks(NamedTuple):
     drop: Any
     key_lengths: Any
     CAUSAL: Any
+
+
+def packed_masks(spec: Spec) -> PackedMasks:
+    longest = spec.groups.longest  # a bias comes without windows, so the one group is the sequence
+    added = None if spec.bias is None else bias(spec.bias, longest, longest, vectors=False)
+    lengths = None if spec.key_ranges is None else spec.key_ranges.lengths
+    return PackedMasks(added, dropout_arguments(spec), lengths, constant(int(spec.causal)))

@@ -6,13 +6,14 @@ import triton.language as tl
 from torch import Tensor
 
 from seqfuse.kernels import operands
-from seqfuse.kernels.head import Head, channels, narrow, store_head
-from seqfuse.kernels.language import device, dot, kernel, rounded, zeros
+from seqfuse.kernels.head import Head, channels, narrow, store_head, widen
+from seqfuse.kernels.language import device, dot, hidden_zero, kernel, rounded, zeros
 from seqfuse.kernels.launch import ceil_div, choose_tile, launch, precision
 from seqfuse.kernels.linear import initial, load_inputs, load_weights
 from seqfuse.kernels.norm_rope import transformed
 from seqfuse.kernels.operands import HeadShape, Linear, Strided, Transform, optional, strided
-from seqfuse.kernels.tokens import Tokens, address, afresh, consecutive
+from seqfuse.kernels.rope import Angles, angles_of, load_angles
+from seqfuse.kernels.tokens import Tokens, afresh, consecutive
 from seqfuse.layout.spec import Spec
 
 
@@ -28,8 +29,8 @@ class Projected(NamedTuple):
 
 @device
 def project_head(
-    at: tl.tensor,
-    valid: tl.tensor,
+    X: Strided,
+    tokens: Tokens,
     layer: Linear,
     base: tl.tensor,
     shape: HeadShape,
@@ -38,9 +39,9 @@ def project_head(
 ) -> Head:
     """The head that begins at output feature `base`, in the layer's dtype."""
     c = channels(shape)
-    acc: Head = [initial(layer, base + n, n < shape.DIM, at.shape[0]) for n in c]
+    acc: Head = [initial(layer, base + n, n < shape.DIM, tokens.row.shape[0]) for n in c]
     for first in tl.range(0, layer.INPUTS, STEP):
-        x = load_inputs(at, valid, first, layer, STEP)
+        x = load_inputs(X, tokens, first, layer, STEP)
         parts: Head = ()
         for i in tl.static_range(len(acc)):
             w = load_weights(layer, base + c[i], c[i] < shape.DIM, first, STEP)
@@ -56,46 +57,49 @@ def halves(x: tl.tensor) -> tl.tuple:
 
 
 @device
-def as_part(x: tl.tensor) -> tl.tensor:
-    """Widen 8 columns with zeros to the 16 that a dot needs."""
+def as_tail(x: tl.tensor, shape: HeadShape) -> tl.tensor:
+    """`x` as a head's second part, of 16 columns. Zeros that the compiler knows of cost nothing."""
     if x.shape[1] == 8:
-        pair = tl.join(x, rounded(zeros(x.shape[0], 8), x.dtype))
-        x = tl.reshape(tl.permute(pair, (0, 2, 1)), (x.shape[0], 16))
-    return x
+        x = tl.reshape(tl.permute(tl.join(x, x), (0, 2, 1)), (x.shape[0], 16))
+    return tl.where(channels(shape)[1] < shape.DIM, x, rounded(zeros(x.shape[0], 16), x.dtype))
 
 
 @device
 def project_together(
-    at: tl.tensor,
-    valid: tl.tensor,
+    X: Strided,
     layer: Linear,
-    base: tl.tensor,
+    tokens: Tokens,
+    head: tl.tensor,
     shape: HeadShape,
     PRECISION: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tuple:
-    """q, k and v of a small head in one pass over x, as the dots [q k], [v] and [tails].
+    """q, k and v of a small head in one pass over x.
 
-    A dot of 16 columns waits for shared memory, so the three tails share one.
+    The features are lined up as [q k v tails], each quarter as wide as a head's first part. Every
+    dot reads x from shared memory anew, and a narrow one waits for that. So there is one dot, or
+    without tails the two dots [q k] and [v].
     """
     MAIN: tl.constexpr = shape.PARTS[0][1]
-    TAIL: tl.constexpr = 8 if shape.DIM <= MAIN + 8 else shape.PARTS[len(shape.PARTS) - 1][1] - MAIN
-    WIDTH: tl.constexpr = layer.OUTPUTS // 3
-    n = tl.arange(0, 2 * MAIN)[None, :]
-    features: Head = (base + n // MAIN * WIDTH + n % MAIN,)
-    exists: Head = (n % MAIN < shape.DIM,)
-    n = tl.arange(0, MAIN)[None, :]
-    features, exists = features + (base + 2 * WIDTH + n,), exists + (n < shape.DIM,)
+    TAIL: tl.constexpr = MAIN // 4
+    base = head * shape.DIM
+    columns: Head = ()
     if len(shape.PARTS) == 2:
-        n = tl.arange(0, 4 * TAIL)[None, :]
-        features += (base + n // TAIL * WIDTH + MAIN + n % TAIL,)
-        exists += ((n < 3 * TAIL) & (MAIN + n % TAIL < shape.DIM),)
-
+        columns = (tl.arange(0, 4 * MAIN),)
+    else:
+        columns = (tl.arange(0, 2 * MAIN), tl.arange(2 * MAIN, 3 * MAIN))
+    features: Head = ()
+    exists: Head = ()
     acc: Head = ()
-    for i in tl.static_range(len(features)):
-        acc += (initial(layer, features[i], exists[i], at.shape[0]),)
+    for i in tl.static_range(len(columns)):
+        n = columns[i][None, :] + 4 * MAIN * hidden_zero(head)  # or they are held for all heads
+        which = tl.where(n < 3 * MAIN, n // MAIN, n % MAIN // TAIL)  # 0 is q, 1 is k and 2 is v
+        channel = tl.where(n < 3 * MAIN, n % MAIN, MAIN + n % TAIL)
+        features += (base + which * (layer.OUTPUTS // 3) + channel,)
+        exists += ((which < 3) & (channel < shape.DIM),)
+        acc += (initial(layer, features[i], exists[i], tokens.row.shape[0]),)
     for first in tl.range(0, layer.INPUTS, STEP):
-        x = load_inputs(at, valid, first, layer, STEP)
+        x = load_inputs(X, tokens, first, layer, STEP)
         parts: Head = ()
         for i in tl.static_range(len(acc)):
             w = load_weights(layer, features[i], exists[i], first, STEP)
@@ -103,14 +107,16 @@ def project_together(
         acc = parts
 
     acc = narrow(acc, layer.weight.dtype.element_ty)
-    main_q, main_k = halves(acc[0])
-    q: Head = (main_q,)
-    k: Head = (main_k,)
-    v: Head = (acc[1],)
     if len(shape.PARTS) == 2:
-        tails_qk, tails_v = halves(acc[2])
-        tail_q, tail_k = halves(tails_qk)
-        q, k, v = q + (as_part(tail_q),), k + (as_part(tail_k),), v + (as_part(halves(tails_v)[0]),)
+        main_qk, rest = halves(acc[0])
+        main_v, tails = halves(rest)
+        tails_qk, tails_v = halves(tails)
+        main, tail = halves(main_qk), halves(tails_qk)
+        q, k = (main[0], as_tail(tail[0], shape)), (main[1], as_tail(tail[1], shape))
+        v = (main_v, as_tail(halves(tails_v)[0], shape))
+    else:
+        main = halves(acc[0])
+        q, k, v = (main[0],), (main[1],), (acc[1],)  # type: ignore[assignment]
     return q, k, v
 
 
@@ -132,13 +138,41 @@ def epilogue(
     shape: HeadShape,
 ) -> Head:
     keep(raw, tokens, head, shape, x)
-    x = transformed(x, weight, how, tokens, head, shape)
+    angles = load_angles(how, tokens, head, shape, False)
+    x = transformed(widen(x), weight, angles, how, tokens, shape, x[0].dtype, False)
     keep(ready, tokens, head, shape, x)
     return x
 
 
 @device
-def project_qkv(
+def shared_epilogue(
+    q: Head,
+    k: Head,
+    v: Head,
+    wanted: Projected,
+    held: Angles,
+    how: Transform,
+    tokens: Tokens,
+    head: tl.tensor,
+    shape: HeadShape,
+) -> tl.tuple:
+    """q and k of `project_together`, ready for attention. Stores what is `wanted`.
+
+    `held` are the angles from `hold_angles`, if any.
+    """
+    keep(wanted.v, tokens, head, shape, v)
+    keep(wanted.raw_q, tokens, head, shape, q)
+    keep(wanted.raw_k, tokens, head, shape, k)
+    angles = angles_of(held, how, tokens, head, shape, True)
+    q = transformed(widen(q), how.q_norm, angles, how, tokens, shape, q[0].dtype, True)
+    k = transformed(widen(k), how.k_norm, angles, how, tokens, shape, k[0].dtype, True)
+    keep(wanted.q, tokens, head, shape, q)
+    keep(wanted.k, tokens, head, shape, k)
+    return q, k
+
+
+@device
+def project_apart(
     X: Strided,
     layer: Linear,
     wanted: Projected,
@@ -149,31 +183,19 @@ def project_qkv(
     PRECISION: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tuple:
-    """One head's q, k and v, ready for attention. Stores what is `wanted`."""
+    """q, k and v of a large head in a pass each, ready for attention. Stores what is `wanted`."""
     WIDTH: tl.constexpr = layer.OUTPUTS // 3
-    at, base = address(X, tokens, 0), tl.cast(head, tl.int32) * shape.DIM
-    if shape.DIM <= 80:
-        q, k, v = project_together(at, tokens.valid, layer, base, shape, PRECISION, STEP)
-        tokens = afresh(tokens, head)
-        keep(wanted.v, tokens, head, shape, v)
-        keep(wanted.raw_q, tokens, head, shape, q)
-        keep(wanted.raw_k, tokens, head, shape, k)
-        # With no store between them, these two share one load of the rope tables.
-        q = transformed(q, how.q_norm, how, tokens, head, shape)
-        k = transformed(k, how.k_norm, how, tokens, head, shape)
-        keep(wanted.q, tokens, head, shape, q)
-        keep(wanted.k, tokens, head, shape, k)
-    else:  # three accumulators of this size do not fit the registers
-        q = project_head(at, tokens.valid, layer, base, shape, PRECISION, STEP)
-        q = epilogue(q, wanted.raw_q, wanted.q, how.q_norm, how, afresh(tokens, head), head, shape)
-        k = project_head(at, tokens.valid, layer, base + WIDTH, shape, PRECISION, STEP)
-        k = epilogue(k, wanted.raw_k, wanted.k, how.k_norm, how, afresh(tokens, head), head, shape)
-        v = project_head(at, tokens.valid, layer, base + 2 * WIDTH, shape, PRECISION, STEP)
-        keep(wanted.v, afresh(tokens, head), head, shape, v)
+    base = head * shape.DIM
+    q = project_head(X, tokens, layer, base, shape, PRECISION, STEP)
+    q = epilogue(q, wanted.raw_q, wanted.q, how.q_norm, how, afresh(tokens, head), head, shape)
+    k = project_head(X, tokens, layer, base + WIDTH, shape, PRECISION, STEP)
+    k = epilogue(k, wanted.raw_k, wanted.k, how.k_norm, how, afresh(tokens, head), head, shape)
+    v = project_head(X, tokens, layer, base + 2 * WIDTH, shape, PRECISION, STEP)
+    keep(wanted.v, afresh(tokens, head), head, shape, v)
     return q, k, v
 
 
-@kernel("samples", "length", "heads")
+@kernel
 def qkv_forward(
     X: Strided,
     layer: Linear,
@@ -189,7 +211,11 @@ def qkv_forward(
 ) -> None:
     head = tl.program_id(0) % heads
     tokens = consecutive(tl.program_id(0) // heads, samples, length, ROWS)
-    project_qkv(X, layer, wanted, how, tokens, head, shape, PRECISION, STEP)
+    if shape.SMALL:
+        q, k, v = project_together(X, layer, tokens, head, shape, PRECISION, STEP)
+        shared_epilogue(q, k, v, wanted, (), how, afresh(tokens, head), head, shape)
+    else:
+        project_apart(X, layer, wanted, how, tokens, head, shape, PRECISION, STEP)
 
 
 def forward(

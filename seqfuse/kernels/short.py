@@ -1,6 +1,7 @@
 """Attention for groups that fit one tile: several groups share it, each masked from the others.
 
-One program does a tile's whole work for one head, norm and RoPE included, in either direction.
+One program does a tile's whole work, norm and RoPE included: forward for a few heads, and backward
+for one.
 """
 
 import triton.language as tl
@@ -11,9 +12,11 @@ from seqfuse.kernels.head import (
     Head,
     accumulate,
     all_dots,
+    as_accumulators,
     load_head,
     scaled,
     store_head,
+    widen,
     zero_head,
 )
 from seqfuse.kernels.language import device, hidden_zero, kernel, opaque, rounded
@@ -28,27 +31,28 @@ from seqfuse.kernels.masks import (
     log_sum_exp,
     undropped,
 )
-from seqfuse.kernels.norm_rope import add_partials, new_partials, transform_gradient, transformed
+from seqfuse.kernels.norm_rope import add_partials, new_partials, norm_gradient, transformed
 from seqfuse.kernels.operands import (
     DropoutArguments,
-    GroupTables,
     HeadShape,
     PackedMasks,
+    Packing,
     Strided,
     Transform,
     optional,
     strided,
 )
+from seqfuse.kernels.rope import Angles, angles_of, hold_angles, rotated_back
 from seqfuse.kernels.tiles import Tile
-from seqfuse.kernels.tokens import Packed, Tokens, address, packed_afresh, packed_groups
+from seqfuse.kernels.tokens import Packed, Tokens, address, head_shares, own_heads, packed_groups
 from seqfuse.layout.groups import Groups
 from seqfuse.layout.spec import Spec, SpecGrads
 
 
 @device
 def as_columns(x: tl.tensor) -> tl.tensor:
-    """A 32-bit value per token, [1, ROWS]. Each thread would work out 32 of them for itself."""
-    return opaque(x.to(tl.int32, bitcast=True)).to(x.dtype, bitcast=True)[None, :]
+    """An int32 per token, as [1, ROWS]. Each thread would work out 32 of them for itself."""
+    return opaque(x)[None, :]
 
 
 @device
@@ -87,7 +91,8 @@ def packed_softmax(
             scores += load_bias(masks.bias, at, allowed)
         else:
             at, _ = bias_address(masks.bias, tokens.sample, head, tile.index, tile.index)
-            scores += as_columns(load_bias(masks.bias, at, tokens.valid))
+            # Each value is loaded once, and the gather shares it out among the threads.
+            scores += tl.gather(load_bias(masks.bias, at, tokens.valid), order, 0)[None, :]
     scores = tl.where(allowed, scores, float("-inf"))
     top = tl.max(scores, 1)
     weights = exp_of(scores - finite(top)[:, None], NATURAL)
@@ -126,7 +131,7 @@ def attend_packed(
         tl.store(address(lse, tile.tokens, head), logarithm, mask=tile.tokens.valid)
 
 
-@kernel("samples", "groups", "longest", "heads")
+@kernel
 def short_forward(
     Q: Strided,
     K: Strided,
@@ -135,26 +140,69 @@ def short_forward(
     lse: Strided,
     how: Transform,
     masks: PackedMasks,
-    tables: GroupTables,
+    packing: Packing,
     shape: HeadShape,
     scale: tl.tensor,
-    samples: tl.tensor,
-    groups: tl.tensor,
-    longest: tl.tensor,
     heads: tl.tensor,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    head = tl.program_id(0) % heads
-    tile = packed_groups(tables, tl.program_id(0) // heads, samples, groups, longest, ROWS)
-    tokens, keys = tile.tokens, as_keys(tile, masks)
-    q = transformed(load_head(Q, tokens, head, shape), how.q_norm, how, tokens, head, shape)
-    k = transformed(load_head(K, keys, head, shape), how.k_norm, how, keys, head, shape)
-    v = load_head(V, keys, head, shape)
-    attend_packed(q, k, v, out, lse, tile, head, masks, shape, scale, PRECISION)
+    number, first, end = own_heads(heads)
+    tile = packed_groups(packing, number, 0, ROWS)
+    # On a small tile the angles stay in registers, and the next head loads while this one works.
+    ROOMY: tl.constexpr = ROWS <= 64 and shape.SMALL and Q.data.dtype.element_ty != tl.float32
+    held: Angles = ()
+    if ROOMY:
+        held = hold_angles(how, tile.tokens, shape, False)
+    PLAIN: tl.constexpr = masks.bias is None and masks.drop is None
+    PIPELINED: tl.constexpr = ROOMY and PLAIN and (how.rope is None or len(held) > 0)
+    for head in tl.range(first, end, num_stages=2 if PIPELINED else 1, disable_licm=not PIPELINED):
+        if not PIPELINED:
+            tile = packed_groups(packing, number, hidden_zero(head), ROWS)
+        tokens, keys = tile.tokens, as_keys(tile, masks)
+        q, k = load_head(Q, tokens, head, shape), load_head(K, keys, head, shape)
+        angles = angles_of(held, how, tokens, head, shape, False)
+        q = transformed(widen(q), how.q_norm, angles, how, tokens, shape, q[0].dtype, False)
+        k = transformed(widen(k), how.k_norm, angles, how, keys, shape, k[0].dtype, False)
+        v = load_head(V, keys, head, shape)
+        again = packed_groups(packing, number, hidden_zero(head, True), ROWS)
+        attend_packed(q, k, v, out, lse, again, head, masks, shape, scale, PRECISION)
 
 
-@kernel("samples", "groups", "longest", "heads")
+@device
+def transformed_as_accumulators(
+    raw: Head, weight: tl.tensor, angles: Angles, how: Transform, tokens: Tokens, shape: HeadShape
+) -> Head:
+    """`transformed`, in the layout that the gradients will have, so that one load of the angles
+    serves both directions."""
+    if how.rope is not None or weight is not None:
+        x = as_accumulators(raw, shape)
+        raw = transformed(x, weight, angles, how, tokens, shape, raw[0].dtype, True)
+    return raw
+
+
+@device
+def store_gradient(
+    target: Strided,
+    grad: Head,
+    raw: Strided,
+    weight: tl.tensor,
+    partials: tl.tensor,
+    eps: tl.tensor,
+    used: Tokens,
+    tokens: Tokens,
+    head: tl.tensor,
+    shape: HeadShape,
+) -> None:
+    """Carry `grad` back through the norm of the `used` tokens, if there is one, and store it."""
+    if weight is not None:
+        x, slot = as_accumulators(load_head(raw, used, head, shape), shape), tl.program_id(0)
+        weight += 8 * hidden_zero(head)  # or its address would wait in registers since the norm
+        grad = norm_gradient(grad, x, weight, partials, slot, eps, used, shape, True)
+    store_head(target, tokens, head, shape, grad)
+
+
+@kernel
 def short_backward(
     Q: Strided,
     K: Strided,
@@ -168,49 +216,52 @@ def short_backward(
     k_partials: tl.tensor,
     how: Transform,
     masks: PackedMasks,
-    tables: GroupTables,
+    packing: Packing,
     shape: HeadShape,
     scale: tl.tensor,
-    samples: tl.tensor,
-    groups: tl.tensor,
-    longest: tl.tensor,
     heads: tl.tensor,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """The whole softmax is at hand, so neither the output nor the log-sum-exp is read."""
     head, number = tl.program_id(0) % heads, tl.program_id(0) // heads
-    # Three stages, which share no address and are kept apart by branches: merged, they spill.
-    tile = packed_groups(tables, number, samples, groups, longest, ROWS)
+    # Each stage finds its tokens anew: kept from the last one, their addresses would spill.
+    tile = packed_groups(packing, number, 0, ROWS)
     tokens, keys = tile.tokens, as_keys(tile, masks)
     q, k = load_head(Q, tokens, head, shape), load_head(K, keys, head, shape)
-    if hidden_zero(head) == 0:
-        q = transformed(q, how.q_norm, how, tokens, head, shape)
-        k = transformed(k, how.k_norm, how, keys, head, shape)
+    held: Angles = ()
+    if ROWS <= 64:  # the scores of a larger tile leave no registers for them
+        held = hold_angles(how, tokens, shape, True)
+    angles = angles_of(held, how, tokens, head, shape, True)
+    q = transformed_as_accumulators(q, how.q_norm, angles, how, tokens, shape)
+    k = transformed_as_accumulators(k, how.k_norm, angles, how, keys, shape)
 
-    tile = packed_afresh(tables, number, samples, groups, longest, head, ROWS)
-    tokens, zero = tile.tokens, zero_head(shape, ROWS)
+    tile = packed_groups(packing, number, hidden_zero(head), ROWS)
+    tokens, keys = tile.tokens, as_keys(tile, masks)
+    do, v = load_head(dO, tokens, head, shape), load_head(V, keys, head, shape)
     p, inverse, _ = packed_softmax(q, k, tile, head, masks, scale, PRECISION)
     p *= inverse[:, None]
-
-    do = load_head(dO, tokens, head, shape)
+    zero = zero_head(shape, ROWS)
     dv = accumulate(zero, tl.trans(dropped(p, tile, head, masks.drop)), do, PRECISION)
     store_head(dV, tokens, head, shape, [undropped(part, masks.drop) for part in dv])
-    dp = all_dots(do, load_head(V, as_keys(tile, masks), head, shape), PRECISION)
-    dp = undropped(dropped(dp, tile, head, masks.drop), masks.drop)
+    dp = undropped(dropped(all_dots(do, v, PRECISION), tile, head, masks.drop), masks.drop)
     delta = tl.sum(p * dp, 1)
     if dlse is not None:
         delta -= tl.load(address(dlse, tokens, head), mask=tokens.valid, other=0.0)
     ds = rounded(p * (dp - delta[:, None]), q[0].dtype)
 
-    store_head(dQ, tokens, head, shape, scaled(accumulate(zero, ds, k, PRECISION), scale))
-    store_head(dK, tokens, head, shape, scaled(accumulate(zero, tl.trans(ds), q, PRECISION), scale))
-
-    tl.debug_barrier()  # dQ and dK come back through the cache, in a layout that suits the tables
-    if hidden_zero(head) == 0:
-        rows = packed_afresh(tables, number, samples, groups, longest, head, ROWS).tokens
-        transform_gradient(dQ, Q, how.q_norm, q_partials, how, rows, head, shape)
-        transform_gradient(dK, K, how.k_norm, k_partials, how, rows, head, shape)
+    dq = scaled(accumulate(zero, ds, k, PRECISION), scale)
+    dk = scaled(accumulate(zero, tl.trans(ds), q, PRECISION), scale)
+    if how.rope is not None:
+        if hidden_zero(head) == 0:  # a branch, so that both are done before the angles are dropped
+            again = packed_groups(packing, number, hidden_zero(head), ROWS)
+            turned = angles_of(held, how, again.tokens, head, shape, True)
+            dq = rotated_back(dq, turned, how, shape, q[0].dtype)
+            dk = rotated_back(dk, turned, how, shape, k[0].dtype)
+    tile = packed_groups(packing, number, hidden_zero(head), ROWS)
+    tokens, keys = tile.tokens, as_keys(tile, masks)
+    store_gradient(dQ, dq, Q, how.q_norm, q_partials, how.eps, tokens, tokens, head, shape)
+    store_gradient(dK, dk, K, how.k_norm, k_partials, how.eps, keys, tokens, head, shape)
 
 
 def fitting_tile(name: str, q: Tensor, k: Tensor, spec: Spec) -> Tile | None:
@@ -231,17 +282,15 @@ def shared_arguments(q: Tensor, spec: Spec) -> tuple[object, ...]:
     """The arguments from `how` to `PRECISION` that all kernels on packed groups end with."""
     samples, _, heads, head_dim = q.shape
     groups = spec.groups
-    lengths = None if spec.key_ranges is None else spec.key_ranges.lengths
-    masks = PackedMasks(*operands.masks(spec), lengths, operands.constant(int(spec.causal)))
-    tables = operands.query_tables(groups), operands.head_shape(head_dim)
-    counts = samples, groups.count, groups.longest, heads
-    return operands.transform(spec), masks, *tables, spec.scale, *counts, precision(q)
+    packing = Packing(*operands.query_tables(groups), samples, groups.count, groups.longest)
+    options = operands.transform(spec), operands.packed_masks(spec), packing
+    return *options, operands.head_shape(head_dim), spec.scale, heads, precision(q)
 
 
 def forward(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, spec: Spec, tile: Tile
 ) -> None:
-    programs = tile_count(q.shape[0], spec.groups, tile) * q.shape[2]
+    programs = tile_count(q.shape[0], spec.groups, tile) * head_shares(q.shape[2])
     tensors = map(strided, (q, k, v, out, lse))
     launch(short_forward, tile, programs, *tensors, *shared_arguments(q, spec))
 

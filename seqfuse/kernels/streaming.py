@@ -12,6 +12,7 @@ from seqfuse.kernels.head import (
     accumulate,
     all_dots,
     load_head,
+    rows_scaled,
     scaled,
     store_head,
     zero_head,
@@ -38,7 +39,6 @@ from seqfuse.kernels.operands import (
 from seqfuse.kernels.tokens import Span, address, find_group, members
 from seqfuse.layout.spec import Spec
 
-COUNTS = ("groups", "longest_q", "longest_k", "heads")
 # What `streaming_dq` leaves for the kernels after it, per query. Often only the first two.
 TOP, DELTA, RESCALE, FACTOR, OFFSET, ALL_STATS = map(tl.constexpr, range(6))
 
@@ -121,7 +121,19 @@ def visible(query: tl.tensor, key: tl.tensor, keys: tl.tensor, CAUSAL: tl.conste
     return allowed
 
 
-@kernel(*COUNTS)
+@device
+def exact_slope(top: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """What each row's scores are multiplied by: `factor`, unless they are too large for it.
+
+    A fused multiply-add keeps the digits that `top * factor` lost to rounding. From 2²³ on those
+    are whole units of the exponent, and the weights would overflow. Scores that large differ by
+    rounding noise or decide their row, so they take the power of two below `factor`: it is exact.
+    """
+    power_of_two = (factor.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+    return tl.where(tl.abs(top) < 2.0**23 / factor, factor, power_of_two)
+
+
+@kernel
 def streaming_forward(
     Q: Strided,
     K: Strided,
@@ -157,7 +169,7 @@ def streaming_forward(
     top = tl.full((ROWS,), float("-inf"), tl.float32)
     total = tl.full((ROWS,), 0.0, tl.float32)
     NATURAL: tl.constexpr = bias is not None or q[0].dtype == tl.float32
-    factor, key_head = in_score_units(scale, NATURAL), head // SHARING
+    factor, key_head = in_score_units(tl.cast(scale, tl.float32), NATURAL), head // SHARING
     unmasked, end = key_limits(start, keys.length, CAUSAL, ROWS, STEP)
     # Unmasked blocks scale after the maximum, in one multiply-add: right for a positive scale.
     limits = (0, tl.where(factor > 0, unmasked, 0), end)
@@ -177,16 +189,19 @@ def streaming_forward(
                 new_top = tl.maximum(top, tl.max(scores, 1))
                 reference = finite(new_top)
                 weights = exp_of(scores - reference[:, None], NATURAL)
+                decay = exp_of(top - reference, NATURAL)
             else:
-                new_top = tl.maximum(top, tl.max(scores, 1) * factor)
-                reference = new_top
-                weights = tl.exp2(scores * factor - reference[:, None])
-            decay = exp_of(top - reference, NATURAL)
+                new_top = tl.maximum(top, tl.max(scores, 1))
+                slope = exact_slope(new_top, factor)
+                weights = tl.exp2(scores * slope[:, None] - (new_top * slope)[:, None])
+                decay = tl.exp2((top - new_top) * factor)
             top, total = new_top, total * decay + tl.sum(weights, 1)
             if drop is not None:
                 keep = kept_by_row(drop, sample, head, queries.start + query, key[None, :])
                 weights = tl.where(keep, weights, 0.0)
-            acc = accumulate(scaled(acc, decay[:, None]), weights, v, PRECISION)
+            acc = accumulate(rows_scaled(acc, decay, shape), weights, v, PRECISION)
+        if not MASKED and not NATURAL:  # that loop kept its maximum unscaled
+            top = tl.where(limits[1] > 0, top * factor, top)
 
     program = tl.program_id(0) + hidden_zero(end)  # found anew: kept, the tokens would spill
     group, head, queries, start, tokens = own_queries(
@@ -207,7 +222,8 @@ def longest_keys(spec: Spec) -> int:
 def shared_arguments(q: Tensor, k: Tensor, spec: Spec) -> tuple[object, ...]:
     """The arguments from `bias` to `PRECISION` that all streaming kernels end with."""
     groups, heads = spec.groups, q.shape[2]
-    tables = *operands.masks(spec), operands.query_tables(groups), operands.key_tables(spec)
+    masks = operands.streamed_bias(spec), operands.dropout_arguments(spec)
+    tables = *masks, operands.query_tables(groups), operands.key_tables(spec)
     counts = groups.count, groups.longest, longest_keys(spec), heads, heads // k.shape[2]
     return *tables, operands.head_shape(q.shape[3]), spec.scale, *counts, spec.causal, precision(q)
 

@@ -42,7 +42,6 @@ from seqfuse.kernels.operands import (
 )
 from seqfuse.kernels.streaming import (
     ALL_STATS,
-    COUNTS,
     DELTA,
     FACTOR,
     OFFSET,
@@ -66,7 +65,7 @@ QUERIES_PER_SPLIT = 1024
 LARGE = tl.constexpr(LARGE_LSE)
 
 
-@kernel(*COUNTS, "length")
+@kernel
 def streaming_dq(
     Q: Strided,
     K: Strided,
@@ -118,7 +117,7 @@ def streaming_dq(
     pull = zero
     if dlse is not None:
         pull = tl.load(address(dlse, tokens, head), mask=tokens.valid, other=0.0)
-    delta = row_dots(widen(do), widen(load_head(out, tokens, head, shape))) - pull
+    delta = row_dots(widen(do), widen(load_head(out, tokens, head, shape)), False) - pull
     entry = queries.start + query
     at = stats_of(stats, sample, head, heads, length, RESCALED, drop) + entry
     tl.store(at + length * TOP, top, mask=tokens.valid)
@@ -169,7 +168,7 @@ def load_stat(at: tl.tensor, offset: tl.tensor, queries: Tokens) -> tl.tensor:
     return tl.load(at + offset, mask=queries.valid, other=0.0)[None, :]
 
 
-@kernel(*COUNTS, "length", "splits")
+@kernel
 def streaming_dkdv(
     Q: Strided,
     K: Strided,
@@ -213,6 +212,9 @@ def streaming_dkdv(
     end = tl.minimum(begin + share, queries.length)
     if CAUSAL:
         begin = tl.maximum(begin, tile * ROWS)
+    # An empty range takes one masked step. A way around the loop makes ptxas serialise the dots.
+    stop = tl.maximum(end, begin + 1)
+    tl.assume(stop > begin)
 
     dk: Head = zero_head(shape, ROWS)
     dv: Head = zero_head(shape, ROWS)
@@ -220,7 +222,7 @@ def streaming_dkdv(
     for sharer in tl.range(0, SHARING):  # the query heads that share this key head
         head = key_head * SHARING + sharer
         at = stats_of(stats, sample, head, heads, length, RESCALED, drop) + queries.start
-        for first in tl.range(begin, end, STEP):
+        for first in tl.range(begin, stop, STEP):
             query = first + tl.arange(0, STEP)
             rows: Tokens = members(q_tables, queries, query, query < end)
             q, do = load_head(Q, rows, head, shape), load_head(dO, rows, head, shape)
@@ -277,7 +279,7 @@ def backward(
     launch(streaming_dq, tile, query_programs(q, spec, tile.rows), *tensors, *of_dq, *shared)
 
     if dbias is not None:
-        bias_gradient.backward(inputs, dout, stats, spec, dbias)
+        bias_gradient.backward(inputs, dout, stats, spec, dbias, shared)
 
     keys = longest_keys(spec)
     tile = choose_tile("streaming_dkdv", q, keys, spec, heads != k.shape[2])

@@ -23,6 +23,11 @@ class Tile:
     stages: int = 1
     columns: int = 0
 
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The kernel's last arguments."""
+        return tuple(size for size in (self.rows, self.columns, self.step) if size)
+
     def smaller(self) -> "Tile | None":
         """The next tile to try if this one does not fit. It launches the same programs."""
         if self.stages > 2:
@@ -63,6 +68,13 @@ def head_parts(head_dim: int) -> tuple[int, ...]:
     return (main, tail) if main + tail < whole else (whole,)
 
 
+def is_small_head(head_dim: int) -> bool:
+    """Whether q, k and v fit one accumulator of four times the head's first part, and the rope
+    angles of a tile fit the registers."""
+    main = head_parts(head_dim)[0]
+    return main <= 64 and head_dim <= main + main // 4
+
+
 def length_bucket(length: int) -> int:
     return min(power_of_two(length), LONGEST_BUCKET)
 
@@ -86,7 +98,7 @@ def candidates(problem: Problem) -> list[Tile]:
     packed = problem.kernel in ("short_forward", "short_backward", "block_forward")
     least = max(
         problem.length if packed else 0,
-        16 if problem.itemsize == 4 or "norm" in problem.kernel else 64,
+        16 if problem.itemsize == 4 or _RULES[problem.kernel] is _elementwise else 64,
     )
     options = [tile, replace(tile, warps=4 if tile.warps == 8 else 8)]
     options += [
@@ -113,7 +125,7 @@ def _operands_in_registers(problem: Problem) -> bool:
     return not 90 <= problem.arch < 120
 
 
-def _norm_rope(problem: Problem) -> Tile:
+def _elementwise(problem: Problem) -> Tile:
     return Tile(rows=32, warps=4 if _width(problem) <= 128 else 8)
 
 
@@ -142,7 +154,7 @@ def _block(problem: Problem) -> Tile:
     if _operands_in_registers(problem):
         return Tile(_packed_rows(problem, 3, 0), warps=8, step=32, stages=4, columns=128)
     rows = _packed_rows(replace(problem, length=128), heads=3, squares=0)
-    return Tile(rows, warps=8, step=64, stages=4, columns=128)
+    return Tile(rows, warps=8, step=64, stages=4, columns=256)
 
 
 def _qkv(problem: Problem) -> Tile:
@@ -155,7 +167,7 @@ def _linear(problem: Problem) -> Tile:
     if problem.itemsize == 4:
         return Tile(rows=64, warps=4, step=32, stages=3, columns=64)
     # The L2 cache can feed the matrix units only for 128 x 256 values. `length` is the largest
-    # power of two that divides the outputs: 1152 is not a multiple of 256.
+    # power of two that the outputs fill, or nearly. A width of 256 reads less shared memory.
     rows, columns = (128, 256) if problem.length >= 256 else (256, 128)
     return Tile(rows, warps=8, step=64, stages=4, columns=columns)
 
@@ -180,9 +192,8 @@ def _streaming_forward(problem: Problem) -> Tile:
 
 
 def _streaming_dkdv(problem: Problem) -> Tile:
-    # With an additive bias and a step of 64, ptxas waits after every matrix instruction.
-    roomy = _width(problem) <= 80 and not problem.shared_keys and problem.bias_itemsize < 2
-    return _streaming(problem, 64 if roomy else 32)
+    crowded = problem.shared_keys or problem.dropout  # a step of 64 would spill
+    return _streaming(problem, 32 if crowded or _width(problem) > 80 else 64)
 
 
 def _bias_gradient(problem: Problem) -> Tile:
@@ -191,8 +202,9 @@ def _bias_gradient(problem: Problem) -> Tile:
 
 
 _RULES: dict[str, Callable[[Problem], Tile]] = {
-    "norm_rope_forward": _norm_rope,
-    "norm_rope_backward": _norm_rope,
+    "norm_rope_forward": _elementwise,
+    "norm_rope_backward": _elementwise,
+    "ring_merge": _elementwise,
     "short_forward": _short_forward,
     "short_backward": _short_backward,
     "block_forward": _block,

@@ -4,8 +4,12 @@ from typing import Any, NamedTuple
 
 import triton.language as tl
 
-from seqfuse.kernels.language import device, hidden_zero
-from seqfuse.kernels.operands import GroupTables, Strided
+from seqfuse.kernels.language import blocks, device, hidden_zero
+from seqfuse.kernels.operands import GroupTables, Packing, Strided
+
+# Kernels that are bound by memory give a program this many heads of its tokens, which share one
+# load of the addresses and the rope tables. More would leave too few programs for a large GPU.
+HEADS_PER_PROGRAM = tl.constexpr(4)
 
 
 class Tokens(NamedTuple):
@@ -35,19 +39,39 @@ class Packed(NamedTuple):
 
 
 @device
-def address(t: Strided, tokens: Tokens, head: tl.tensor) -> tl.tensor:
-    """Where each token's head begins: [ROWS]. In int64, as a packed QKV soon passes 2³¹."""
-    offset = (
-        tl.cast(tokens.sample, tl.int64) * t.sample_stride
-        + tl.cast(head, tl.int64) * t.head_stride
-        + tokens.row.to(tl.int64) * t.token_stride
+def offset_of(t: Strided, tokens: Tokens, head: tl.tensor) -> tl.tensor:
+    """How many elements into `t` each token's head begins: [ROWS]. In int64 only if it must be."""
+    INDEX: tl.constexpr = tl.int64 if t.HUGE else tl.int32
+    units = (
+        tl.cast(tokens.sample, INDEX) * t.sample_stride
+        + tokens.row.to(INDEX) * t.token_stride
+        + tl.cast(head, INDEX) * t.head_stride
     )
-    return t.data + tl.multiple_of(offset, t.ALIGN)
+    return units * t.ALIGN
+
+
+@device
+def address(t: Strided, tokens: Tokens, head: tl.tensor) -> tl.tensor:
+    """Where each token's head begins: [ROWS]."""
+    return t.data + offset_of(t, tokens, head)
+
+
+def head_shares(heads: int) -> int:
+    """How many programs share out the heads of one tile."""
+    return -(-heads // HEADS_PER_PROGRAM.value)
+
+
+@device
+def own_heads(heads: tl.tensor) -> tl.tuple:
+    """(this program's tile, its first head, the end of its heads)."""
+    shares = blocks(heads, HEADS_PER_PROGRAM)
+    first = tl.program_id(0) % shares * HEADS_PER_PROGRAM
+    return tl.program_id(0) // shares, first, tl.minimum(first + HEADS_PER_PROGRAM, heads)
 
 
 @device
 def find_group(
-    tables: GroupTables, sample: tl.tensor, group: tl.tensor, longest: tl.tensor
+    tables: GroupTables | Packing, sample: tl.tensor, group: tl.tensor, longest: tl.tensor
 ) -> Span:
     start, length = group * longest, longest
     if tables.offsets is not None:
@@ -61,7 +85,9 @@ def find_group(
 
 
 @device
-def members(tables: GroupTables, span: Span, index: tl.tensor, valid: tl.tensor) -> Tokens:
+def members(
+    tables: GroupTables | Packing, span: Span, index: tl.tensor, valid: tl.tensor
+) -> Tokens:
     """The tokens at positions `index` of a group."""
     row = span.start + index
     if tables.rows is not None:
@@ -80,25 +106,30 @@ def consecutive(
 
 
 @device
-def packed_groups(
-    tables: GroupTables,
-    tile: tl.tensor,
-    samples: tl.tensor,
-    groups: tl.tensor,
-    longest: tl.tensor,
-    ROWS: tl.constexpr,
-) -> Packed:
-    """Tile number `tile` of all samples' groups, each group in a slot of `longest` rows."""
-    slots = ROWS // longest
-    slot = tl.arange(0, ROWS) // longest
-    index = tl.arange(0, ROWS) - slot * longest
-    number = tile * slots + slot
-    sample = number // groups
-    span = find_group(tables, sample, number - sample * groups, longest)
-    valid = (slot < slots) & (sample < samples) & (index < span.length)
+def small_quotient(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """`x // divisor` for both up to 1,024, in two instructions for each element instead of ten."""
+    return x * ((1 << 20) // divisor + 1) >> 20
+
+
+@device
+def packed_groups(packing: Packing, tile: tl.tensor, zero: tl.tensor, ROWS: tl.constexpr) -> Packed:
+    """Tile number `tile` of all samples' groups, each group in a slot of `longest` rows.
+
+    With a `hidden_zero` for `zero`, it is worked out here and not held in registers from before.
+    """
+    groups, longest = packing.groups, packing.longest
+    slots, order = ROWS // longest, tl.arange(0, ROWS) + zero
+    slot = small_quotient(order, longest)
+    index = order - slot * longest
+    first_sample = tile * slots // groups
+    group = tile * slots - first_sample * groups + slot  # counted on into the next samples
+    later = tl.where(groups > ROWS, (group >= groups).to(tl.int32), small_quotient(group, groups))
+    sample = first_sample + later
+    span = find_group(packing, sample, group - later * groups, longest)
+    valid = (slot < slots) & (sample < packing.samples) & (index < span.length)
     size = tl.where(valid, span.length, 0)
     return Packed(
-        members(tables, span, index, valid),
+        members(packing, span, index, valid),
         size,
         index,
         span.start + index,
@@ -110,18 +141,3 @@ def packed_groups(
 def afresh(tokens: Tokens, counter: tl.tensor) -> Tokens:
     """The same tokens, but their addresses are worked out again instead of held in registers."""
     return Tokens(tokens.sample, tokens.row + hidden_zero(counter), tokens.valid)
-
-
-@device
-def packed_afresh(
-    tables: GroupTables,
-    tile: tl.tensor,
-    samples: tl.tensor,
-    groups: tl.tensor,
-    longest: tl.tensor,
-    counter: tl.tensor,
-    ROWS: tl.constexpr,
-) -> Packed:
-    """`packed_groups`, worked out again instead of held in registers."""
-    zero = hidden_zero(counter)
-    return packed_groups(tables, tile + zero, samples, groups, longest + zero, ROWS)

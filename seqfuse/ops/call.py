@@ -15,6 +15,7 @@ from seqfuse.comm.group import by_name
 from seqfuse.comm.heads_plan import HeadsPlan
 from seqfuse.comm.links import link_for, link_setting
 from seqfuse.comm.windows_plan import WindowsPlan
+from seqfuse.kernels.estimate import Work
 from seqfuse.kernels.tiles import length_bucket
 from seqfuse.kernels.tuning_file import Layer
 from seqfuse.layout.groups import Groups, members, token_groups
@@ -61,6 +62,7 @@ class Call:
     key_grid: Grid
     spec: Spec
     layer: Layer
+    work: Work | None  # if the backend runs the projections too
     backend: Backend
 
 
@@ -182,8 +184,14 @@ def prepare(
         masks=options.return_lse or masked,
         training=options.save,
     )
-    backend = selection.resolve(options.backend, like, layer)
-    call = Call(options, shapes, like.device, plan, grid, key_grid, spec, layer, backend)
+    work = None
+    if layer.projections and shapes.widths is not None:
+        ranks = max(1, len(grid.shards))
+        tokens, count = (-(-shapes.samples * n // ranks) for n in (grid.tokens, groups.count))
+        head = options.heads, shapes.head_dim
+        work = Work(tokens, count, groups.longest, *head, *shapes.widths, options.save)
+    backend = selection.resolve(options.backend, like, layer, work)
+    call = Call(options, shapes, like.device, plan, grid, key_grid, spec, layer, work, backend)
     for observer in _observers:
         observer(like, call, extras)
     return call

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from seqfuse.comm.windows_plan import WindowsPlan
 from seqfuse.kernels import tuning_file
+from seqfuse.kernels.estimate import Work
 from seqfuse.kernels.tuning_file import Layer, Tuned
 from seqfuse.layout.spec import part
 from seqfuse.ops import attention_op, block_op, call
@@ -34,6 +35,7 @@ class Replica:
     shapes: dict[str, tuple[int, ...]]
     extras: Extras
     options: Options
+    work: Work | None
     tensors: dict[str, Tensor] = field(default_factory=dict)
 
     @classmethod
@@ -66,7 +68,7 @@ class Replica:
         if extras.bias is not None:
             extras = extras._replace(bias=part(extras.bias, 1, slice(heads)))
         options = options._replace(heads=heads, group=None, shard_sizes=None, front=0, back=0)
-        return cls(seen.layer, like.detach().new_empty(0), sizes, extras, options)
+        return cls(seen.layer, like.detach().new_empty(0), sizes, extras, options, seen.work)
 
     def fill(self) -> None:
         generator = torch.Generator(self.like.device).manual_seed(0)
@@ -225,7 +227,8 @@ def tune_replica(
                 report(f"  backend: discarded {backend}: {outcome}")
             else:
                 times[backend] = outcome
-    winners.backends[layer] = _best("backend", times, selection.shipped(like, layer), report)
+    default = selection.shipped(like, layer, replica.work)
+    winners.backends[layer] = _best("backend", times, default, report)
 
 
 def _best(name: str, times: dict[Any, float], default: Any, report: Callable[[str], object]) -> Any:

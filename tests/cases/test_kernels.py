@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import math
+from collections import defaultdict
 from dataclasses import replace
 from unittest import mock
 
@@ -16,6 +16,8 @@ from seqfuse.kernels import launch
 from seqfuse.kernels.tiles import KERNELS
 from seqfuse.layout.cache import TABLES, Cache
 from seqfuse.ops.backends import sdpa
+from seqfuse.ops.backends.base import RunningSoftmax, new_attended
+from seqfuse.ops.backends.triton_backends import TritonBackend
 from tests.support import BACKENDS, DEVICE, ON_GPU, flash_stand_in, reference
 from tests.support.cases import (
     DTYPES,
@@ -23,6 +25,7 @@ from tests.support.cases import (
     Case,
     check_attention,
     check_block,
+    far,
     with_large_scores,
 )
 from tests.support.compare import assert_accurate, evaluate
@@ -42,14 +45,6 @@ DEVICE_CASES = [
     Case((130,), 1, 1, dtype=HALF, causal=True, norm=True, rope="adjacent"),
     Case((9,), dtype=HALF, key_lengths=(9, 4)),
 ]
-
-
-def far(values, axis):
-    """`values`, with the last index of `axis` past element 2³¹ of an otherwise untouched buffer."""
-    strides = list(values.contiguous().stride())
-    strides[axis] = (2**31 + 2**20) // (values.shape[axis] - 1) // 8 * 8
-    storage = torch.UntypedStorage(values.itemsize * (2**31 + 2**21), device=DEVICE)
-    return values.new_empty(0).set_(storage, 0, values.shape, strides).copy_(values)
 
 
 @attention_backends
@@ -96,16 +91,14 @@ def test_offsets_past_two_to_the_31_in_weights_tables_and_cotangents(backend, le
 
 
 @contextlib.contextmanager
-def launches_left_out(note=None):
-    """Yields the name of each kernel that would have been launched, with its grid or `note()`."""
-    from seqfuse.kernels.streaming import streaming_forward
-
+def launches_left_out():
+    """Yields the name and the number of programs of each kernel that would have been launched."""
     grids = []
 
-    def at(kernel, grid):
-        return lambda *_, **__: grids.append((kernel.fn.__name__, note() if note else grid))
+    def run(self, kernel, tile, programs, arguments):
+        grids.append((kernel.fn.__name__, programs))
 
-    with mock.patch.object(type(streaming_forward), "__getitem__", at):
+    with mock.patch.object(launch.Launcher, "run", run):
         yield grids
 
 
@@ -120,15 +113,16 @@ def launch_every_kernel(samples, heads, device):
                 with seqfuse.use_backend(backend):
                     layer(x).sum().backward()
                     layer(x, bias=bias.requires_grad_()).sum().backward()
+    part = new_attended(x, (samples, 1, heads, 8))
+    TritonBackend().merge(RunningSoftmax(part.out, part.lse, part.lse), part, None)
 
 
 @pytest.mark.parametrize(("samples", "heads"), [(70_000, 1), (1, 70_000), (700, 100)])
 def test_grid_limit_of_our_kernels(samples, heads):
-    with launches_left_out() as grids, mock.patch("torch.cuda.device"):
+    with launches_left_out() as grids:
         launch_every_kernel(samples, heads, "meta")
     assert {name for name, _ in grids} == set(KERNELS)
-    assert max(grid[0] for _, grid in grids) >= 70_000
-    assert all(math.prod(grid[1:]) <= 65_535 and grid[0] < 2**31 for _, grid in grids)
+    assert 70_000 <= max(programs for _, programs in grids) < 2**31  # on the first axis alone
 
 
 @pytest.mark.parametrize("backend", ["torch", pytest.param("flash", marks=pytest.mark.slow)])
@@ -349,11 +343,23 @@ def test_tuning_does_not_start_unasked(monkeypatch, tmp_path):
 
 
 def test_wrong_device_is_left_for_every_launch(monkeypatch):
-    """The meta device stands for the GPU that is not the current one."""
-    monkeypatch.setattr(launch, "INTERPRETED", False)
-    with on_a_second_gpu() as (_, _, current), launches_left_out(lambda: current[-1]) as found:
+    """Each kernel is compiled and launched with the tensors' GPU as the current one."""
+    found = set()
+
+    def compile_for(kernel, tile, arguments):
+        name, compiled_on = kernel.fn.__name__, current[-1]
+        return defaultdict(lambda: lambda *_: found.add((name, compiled_on, current[-1])))
+
+    driver = mock.Mock(**{"active.get_current_device": lambda: current[-1]})
+    monkeypatch.setattr(torch.Tensor, "get_device", lambda _: 1)
+    with (
+        on_a_second_gpu() as (_, _, current),
+        mock.patch.multiple(
+            launch, INTERPRETED=False, compile_for=compile_for, driver=driver, _compiled={}
+        ),
+    ):
         launch_every_kernel(1, 1, "meta")
-    assert set(found) == {(name, torch.device("meta")) for name in KERNELS}
+    assert found == {(name, 1, 1) for name in KERNELS}
 
 
 def test_wrong_device_is_not_asked_which_of_pytorchs_kernels_fit():

@@ -65,6 +65,17 @@ def test_text_of_another_sample(setting):
     run(setting, text_of_another_sample)
 
 
+def one_nan_query(setting):
+    tensors = setting.case(replace(SMALL, grid=(24,), samples=1)).qkv()
+    tensors["q"][0, 5, 1, 0] = torch.nan
+    assert torch.equal(setting.attention(**tensors).isnan(), reference.attention(**tensors).isnan())
+
+
+@everywhere(2)
+def test_a_nan_query_gives_nan_for_that_query_alone(setting):
+    run(setting, one_nan_query)
+
+
 @everywhere(2, 4)
 @pytest.mark.parametrize("dim", [1, 2, 3])
 def test_wrong_shard_axis(setting, dim):

@@ -12,7 +12,7 @@ from seqfuse.kernels.offline import Compiler, compiling
 
 
 def models():
-    for name in ("temporal-16", "opensora-720p-windowed", "learned-bias"):
+    for name in ("temporal-16", "opensora-720p-windowed", "learned-bias", "ring-step"):
         (launches.WORKLOADS | launches.OPTIONS)[name](torch.bfloat16)
 
 

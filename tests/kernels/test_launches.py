@@ -82,7 +82,10 @@ def test_a_tile_that_does_not_fit_gives_way():
     tensors = Case((130,), samples=1, heads=1, dtype=torch.float16).qkv()
     with launch.using(Cramped()), seqfuse.use_backend("triton"):
         assert_accurate(seqfuse.attention, reference.attention, tensors)
-    assert {tile.step for tile in tried} == {64, 32, 16}
+        assert {tile.step for tile in tried} == {64, 32, 16}
+        tried.clear()
+        seqfuse.attention(**tensors)
+    assert [tile.step for tile in tried] == [16]  # what did not fit is not tried again
 
 
 @triton.jit

@@ -16,9 +16,6 @@ def compiled(arch=90, **options):
         def arch(self, device):
             return arch
 
-        def run(self, kernel, tile, programs, arguments):
-            kernel[(programs,)](*arguments, **launch.tile_arguments(tile))
-
     with (
         mock.patch.object(selection, "_triton_obstacle", return_value=None),
         launch.using(Launcher()),

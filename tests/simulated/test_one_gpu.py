@@ -8,6 +8,7 @@ import torch
 
 import seqfuse
 from seqfuse.__main__ import main
+from seqfuse.kernels.estimate import Work, one_launch_is_ahead
 from seqfuse.nn import lazy
 from seqfuse.ops.backends import selection
 from seqfuse.tools import check, tuning
@@ -39,6 +40,34 @@ def test_what_auto_picks(case, longest_short, kernel):
     assert list(gpu.ran) == [kernel]
     expected = seqfuse.attention(**tensors, **options)
     torch.testing.assert_close(out, expected, rtol=0, atol=2 * torch.finfo(torch.half).eps)
+
+
+@pytest.mark.parametrize(
+    ("changes", "major", "kernel"),
+    [
+        ({}, 9, "block_forward"),
+        ({}, 10, "short_forward"),
+        ({"dtype": torch.float32}, 9, "short_forward"),
+        ({"head_dim": 128}, 9, "short_forward"),
+    ],
+    ids=["H100", "not modelled", "float32", "large head"],
+)
+def test_what_auto_picks_for_a_layer(changes, major, kernel):
+    case = replace(LONG, **{"grid": (9, 2), "window": (-1, 1)} | changes)
+    with mock.patch.object(H100, "major", major), simulated_gpu() as gpu:
+        seqfuse.attention_block(**case.block(), **case.options(), num_heads=1)
+    assert list(gpu.ran) == [kernel]
+
+
+@pytest.mark.parametrize(
+    ("groups", "length", "ahead"),
+    [(3600, 16, True), (675, 64, True), (256, 16, False), (1000, 65, False), (12, 3600, False)],
+    ids=["temporal", "windows", "most processors idle", "tiles half empty", "long"],
+)
+def test_where_one_launch_is_ahead(groups, length, ahead):
+    for training in (False, True):
+        work = Work(groups * length, groups, length, 16, 72, 1152, 1152, training)
+        assert one_launch_is_ahead(work, H100.multi_processor_count) == ahead
 
 
 def test_a_gpu_before_ampere_gets_pytorchs_kernels():

@@ -101,6 +101,14 @@ def check_block(case, backend, block=seqfuse.attention_block, **more):
         )
 
 
+def far(values, axis):
+    """`values`, with the last index of `axis` past element 2³¹ of an otherwise untouched buffer."""
+    strides = list(values.contiguous().stride())
+    strides[axis] = (2**31 + 2**20) // (values.shape[axis] - 1) // 8 * 8
+    storage = torch.UntypedStorage(values.itemsize * (2**31 + 2**21), device=DEVICE)
+    return values.new_empty(0).set_(storage, 0, values.shape, strides).copy_(values)
+
+
 LARGE_SCORES = ("far apart", "far apart, causal", "one key each", "all high", "all low")
 
 

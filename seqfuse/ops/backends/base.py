@@ -31,6 +31,14 @@ class Cotangents(NamedTuple):
     lse: Tensor | None = None
 
 
+class RunningSoftmax(NamedTuple):
+    """Attention over the parts of the keys that have been merged so far, in at least float32."""
+
+    weighted: Tensor  # [B, Lq, heads, D]: their outputs, each times its weight
+    row_max: Tensor  # [B, Lq, heads]: their largest log-sum-exp, which weighs 1
+    row_sum: Tensor  # their weights
+
+
 class BlockResult(NamedTuple):
     """The output, and what backward needs: the same on every backend. All are contiguous."""
 
@@ -102,6 +110,15 @@ class Backend(ABC):
         rows = one_piece(result.out)[0]
         self.project(rows, weights.out_weight, weights.out_bias, one_piece(result.y))
 
+    def merge(self, running: RunningSoftmax, part: Attended, factors: Tensor | None) -> None:
+        """Add `part` to `running`. A row weighs the exponential of its lse, times its factor."""
+        row_max = torch.maximum(running.row_max, part.lse)
+        decay, weight = (relative_weight(lse, row_max) for lse in (running.row_max, part.lse))
+        weight = weight if factors is None else weight * factors
+        running.weighted.mul_(decay[..., None]).addcmul_(part.out, weight[..., None])
+        running.row_sum.mul_(decay).add_(weight)
+        running.row_max.copy_(row_max)
+
     def transform(self, q: Tensor, k: Tensor, spec: Spec) -> tuple[Tensor, Tensor]:
         """Norm and RoPE alone, for keys that travel after them. A bare core has neither."""
         raise NotImplementedError
@@ -143,6 +160,11 @@ def without_row_bias(
         moved = moved if rows is None else moved[:, rows]
         sums.bias.add_(moved.mT[..., None].sum_to_size(sums.bias.shape))
     return replace(sums, bias=None)
+
+
+def relative_weight(lse: Tensor, reference: Tensor) -> Tensor:
+    """`exp(lse - reference)`, which is 0 for a row without keys."""
+    return (lse - reference.masked_fill(reference == -torch.inf, 0)).exp_()
 
 
 def too_coarse(result: Attended) -> bool:

@@ -5,11 +5,13 @@ import functools
 import importlib.util
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from seqfuse.kernels import tuning_file
+from seqfuse.kernels.estimate import Work, one_launch_is_ahead
 from seqfuse.kernels.tuning_file import Layer
 from seqfuse.ops.backends import flash_backend
 from seqfuse.ops.backends.base import Backend
@@ -96,12 +98,12 @@ def _triton_obstacle(device: torch.device) -> str | None:
     return None
 
 
-def resolve(name: str, like: Tensor, layer: Layer) -> Backend:
+def resolve(name: str, like: Tensor, layer: Layer, work: Work | None) -> Backend:
     """The backend for one call. It depends on nothing that differs in backward."""
     if name == "auto":
         name = tuning_file.tuned(like.device).backends.get(layer, "")
         if not name or name not in usable(like, layer):
-            name = shipped(like, layer)
+            name = shipped(like, layer, work)
     return _instance(name)
 
 
@@ -115,16 +117,28 @@ def usable(like: Tensor, layer: Layer) -> list[str]:
     )
 
 
-def shipped(like: Tensor, layer: Layer) -> str:
-    """What `auto` means until it is tuned. No GPU has timed these rules yet."""
+def shipped(like: Tensor, layer: Layer, work: Work | None) -> str:
+    """What `auto` means until it is tuned. No GPU has timed these rules yet.
+
+    `work` is None unless the layer's projections are part of the call.
+    """
     if not like.is_cuda or obstacle("triton", like, layer.head_dim, None):
         return "torch"
+    if work is not None and like.itemsize == 2:
+        gpu = _properties(like.device)
+        if gpu.major == 9 and one_launch_is_ahead(work, gpu.multi_processor_count):
+            return "fused"
     long_and_dense = layer.length > LONG_GROUP and not layer.indirect
     # In float32 our dots do not use the matrix units, and PyTorch's do.
     needs_matrix_units = like.dtype == torch.float32 and layer.length > SHORT_GROUP
     if (long_and_dense or needs_matrix_units) and not layer.masks and layer.head_dim % 8 == 0:
         return "sdpa"
     return "triton"
+
+
+@functools.cache
+def _properties(device: torch.device) -> Any:
+    return torch.cuda.get_device_properties(device)
 
 
 @functools.cache

@@ -3,7 +3,16 @@
 import torch
 from torch import Tensor
 
-from seqfuse.kernels import block, linear, norm_rope, qkv, short, streaming, streaming_backward
+from seqfuse.kernels import (
+    block,
+    linear,
+    merge,
+    norm_rope,
+    qkv,
+    short,
+    streaming,
+    streaming_backward,
+)
 from seqfuse.kernels.operands import dense_rows
 from seqfuse.layout.spec import Spec, SpecGrads
 from seqfuse.ops.backends.base import (
@@ -12,6 +21,7 @@ from seqfuse.ops.backends.base import (
     Backend,
     BlockResult,
     Cotangents,
+    RunningSoftmax,
     Weights,
     split_qkv,
 )
@@ -22,6 +32,9 @@ class AfterNormRope(Backend):
 
     def __init__(self, core: Backend) -> None:
         self.core = core
+
+    def merge(self, running: RunningSoftmax, part: Attended, factors: Tensor | None) -> None:
+        merge.merge(running, *part, factors)
 
     def transform(self, q: Tensor, k: Tensor, spec: Spec) -> tuple[Tensor, Tensor]:
         return norm_rope.forward(dense_rows(q), dense_rows(k), spec)

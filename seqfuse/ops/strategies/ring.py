@@ -134,15 +134,21 @@ class Ring:
 
 class RingForward(Ring):
     def steps_for(self, result: Attended, excess: Tensor, lane: int) -> list[Step]:
-        """They fill `result`, and `excess` as `Merge.finish` gives it."""
+        """They fill `result`, and `excess` as `Merge.finish` does."""
 
         def first() -> None:
-            self.merge = Merge(self.q)
+            self.merge = Merge(self.q, self.backend)
             self._work(0)
 
         def finish() -> None:
-            for target, values in zip((*result, excess), self.merge.finish(), strict=True):
-                target.copy_(self.queries.unsorted(values))
+            targets = (*result, excess)
+            if self.queries.order is None:
+                self.merge.finish(result, excess)
+            else:
+                out, lse, sums = (target.new_empty(target.shape) for target in targets)
+                self.merge.finish(Attended(out, lse), sums)
+                for target, values in zip(targets, (out, lse, sums), strict=True):
+                    target.index_copy_(1, self.queries.order.long(), values)
             del self.q, self.merge
 
         circuit = Circuit(self.fill, first, self.outward, self._work, finish)
