@@ -4,7 +4,8 @@ OLDEST := .venv-oldest/bin
 # One rank per GPU, or two on the CPU.
 RANKS = $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count() or 2)")
 
-.PHONY: demo test test-more test-compiled test-slow test-install test-oldest lint audit
+.PHONY: demo test test-more test-compiled test-slow test-install test-oldest lint
+.PHONY: audit audit-oldest
 .PHONY: gpu-report gpu-tests gpu-tune gpu-publish test-rehearsal
 
 demo: .venv/runtime
@@ -32,6 +33,9 @@ test-oldest: .venv-oldest/ready
 
 audit: .venv/runtime
 	$(BIN)/python -m bench compile --arch sm_90
+
+audit-oldest: .venv-oldest/ready
+	$(OLDEST)/python -m bench compile --arch sm_90
 
 # With the machine's own Python: they install nothing, and each ends within nine minutes.
 # STAGES="check tests" picks stages, and OPTIONS=--rehearse runs small sizes on the CPU.
