@@ -55,13 +55,19 @@ def cotangent(like: Tensor) -> Tensor:
     return ((values * 32).round() / 32).to(like.dtype)
 
 
-def worst_error(got: Results, plain: Results, truth: Results, dtype: torch.dtype) -> Error:
-    """The error of the tensor that comes closest to its limit. Infinities must match exactly."""
+def worst_error(
+    got: Results, plain: Results, truth: Results, dtype: torch.dtype, terms: float = 0.0
+) -> Error:
+    """The error of the tensor that comes closest to its limit. Infinities must match exactly.
+
+    Args:
+        terms: the size of what is summed, for results that are known to cancel to nearly zero.
+    """
     errors = [Error("nothing", 0.0, 0.0, 1.0)]
     for name, size in sizes(truth).items():
         ours, usual = (_distance(results[name], truth[name]) for results in (got, plain))
         # Below the smallest normal number, steps no longer shrink with the values.
-        floor = FLOOR[dtype] * torch.finfo(dtype).eps * max(size, torch.finfo(dtype).tiny)
+        floor = FLOOR[dtype] * torch.finfo(dtype).eps * max(size, terms, torch.finfo(dtype).tiny)
         errors.append(Error(name, ours, usual, 2 * usual + floor))
     return max(errors, key=lambda error: error.share)
 

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import triton
+from torch.nn.attention import SDPBackend
 
 import seqfuse
 from bench.launches import real_ops_on_meta
@@ -160,13 +161,13 @@ def on_a_second_gpu():
         yield
         current.pop()
 
+    def choose_flash(*_, **__):
+        seen.append(current[-1])
+        return SDPBackend.FLASH_ATTENTION.value
+
     with (
-        mock.patch.multiple(torch.cuda, device=guard, get_device_capability=lambda _: (8, 0)),
-        mock.patch.multiple(
-            sdpa.cuda,
-            SDPAParams=mock.Mock(),
-            can_use_flash_attention=lambda _: not seen.append(current[-1]),
-        ),
+        mock.patch.object(torch.cuda, "device", guard),
+        mock.patch.object(torch, "_fused_sdp_choice", choose_flash),
     ):
         second = torch.device("cuda", 1)
         yield lambda *shape: tensor_on(second, shape), seen, current
@@ -319,8 +320,11 @@ def test_large_values_through_the_norm(length, backend):
 )
 def test_large_scores(backend, dtype, kind, length):
     case = Case((length,), samples=1, heads=1, dtype=dtype, causal=kind == "far apart, causal")
+    # With nearly all weight on one key, q's gradient is a difference of terms of 1 and more. Flash
+    # attention's backward rounds the two apart; see the limits in docs/attention.md.
+    flash_like = dtype != torch.float32 and (backend != "torch" or ON_GPU)
     with dots_in_order():
-        check_attention(case, backend, **with_large_scores(case, kind))
+        check_attention(case, backend, terms=float(flash_like), **with_large_scores(case, kind))
 
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])

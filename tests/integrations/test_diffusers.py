@@ -121,7 +121,7 @@ def test_a_rank_holds_its_share_and_attends_through_our_ops():
 
 def _sent_by_latte():
     model, inputs = build("latte", (3, 2, 3))
-    parallelize(model, seqfuse.SequenceParallel(strategy="windows"))
+    parallelize(model, seqfuse.SequenceParallel(strategy="windows"), inputs="trust")
     with torch.no_grad():
         model(**inputs)
         with traffic() as sent:

@@ -23,6 +23,7 @@ def product(a, b, out, depth, REPEAT: tl.constexpr, ROWS: tl.constexpr, STEP: tl
     """With `REPEAT`, all rows of A are one vector. A is then in registers, and miscompiled."""
     rows, step = tl.arange(0, ROWS), tl.arange(0, STEP)
     acc = tl.zeros((ROWS, ROWS), tl.float32)
+    depth = depth // STEP * STEP  # so that the rows of A are known to be aligned
     for start in range(0, depth, STEP):
         right = tl.load(b + (start + step)[:, None] * ROWS + rows[None, :])
         if REPEAT:

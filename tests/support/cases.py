@@ -80,7 +80,7 @@ class Case:
         return tensors
 
 
-def check_attention(case, backend, attention=seqfuse.attention, **more):
+def check_attention(case, backend, attention=seqfuse.attention, terms=0.0, **more):
     """`more` are further tensors, such as a bias."""
     options = case.options() | {"return_lse": case.lse}
     with seqfuse.use_backend(backend):
@@ -88,6 +88,7 @@ def check_attention(case, backend, attention=seqfuse.attention, **more):
             lambda **tensors: attention(**tensors, **options),
             lambda **tensors: reference.attention(**tensors, **options),
             case.qkv() | more,
+            terms,
         )
 
 

@@ -170,12 +170,10 @@ def relative_weight(lse: Tensor, reference: Tensor) -> Tensor:
 def too_coarse(result: Attended) -> bool:
     """Whether scores are so large that weights rebuilt from the log-sum-exp would be inexact.
 
-    Half precision rounds them by more. On a GPU the answer is no, since looking would stall it.
+    On a GPU the answer is no, since looking would stall it.
     """
-    out, lse = result
-    if out.dtype != lse.dtype or lse.device.type != "cpu":
-        return False
-    return bool(((lse.abs() > LARGE_LSE) & lse.isfinite()).any())
+    lse = result.lse
+    return lse.is_cpu and bool(((lse.abs() > LARGE_LSE) & lse.isfinite()).any())
 
 
 def new_attended(like: Tensor, shape: tuple[int, ...]) -> Attended:

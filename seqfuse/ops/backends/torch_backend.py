@@ -56,7 +56,8 @@ class TorchBackend(Backend):
         if spec.key_ranges is not None:  # some keys are in no slab
             grads[1].zero_()
             grads[2].zero_()
-        packed, fusable = grads[1:], cotangents.lse is None and not too_coarse(result)
+        packed = grads[1:]
+        fusable = cotangents.lse is None and (spec.partial or not too_coarse(result))
         if (index := _unpacking(spec)) is not None:
             inputs = inputs[0], inputs[1][0, index], inputs[2][0, index]
             grads = grads[0], torch.empty_like(inputs[1]), torch.empty_like(inputs[2])

@@ -214,7 +214,8 @@ class RingBackward(Ring):
             assert out is not None and lse is not None and excess is not None and dout is not None
             result, cotangents = Attended(out, lse), Cotangents(dout, dlse)
             sums = SpecGrads(bias=_within(self.sums.bias, meeting))
-            if spec.bias is None and not too_coarse(result):
+            # In half precision the other path would round the cotangents, and gain nothing.
+            if spec.bias is None and not (out.dtype == lse.dtype and too_coarse(result)):
                 spec = replace(spec, partial=True)
             else:
                 # The backends then normalise the weights anew, over the keys that they see.
