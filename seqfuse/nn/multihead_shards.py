@@ -8,6 +8,7 @@ from torch import Tensor
 from seqfuse.comm.agreement import exchange_sizes, shape_around
 from seqfuse.comm.collectives import all_gather
 from seqfuse.comm.group import rank_and_size
+from seqfuse.comm.ordering import keep_in_order
 from seqfuse.nn import multihead_checks
 
 
@@ -106,6 +107,9 @@ def _lengths(
 def _(*arguments: object) -> Tensor:
     ranks = rank_and_size(str(arguments[-1]))[1]
     return torch.empty(2 * ranks + 1, dtype=torch.int64, device="cpu")
+
+
+keep_in_order(torch.ops.seqfuse.shard_lengths.default)
 
 
 def _promise(condition: bool) -> None:

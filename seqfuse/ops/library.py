@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from seqfuse.comm.ordering import keep_in_order
 from seqfuse.ops.autocast import without_autocast
 from seqfuse.ops.options import EXTRAS_SCHEMA, OPTIONS_SCHEMA, Extras, Options
 from seqfuse.ops.split_backward import Asked, Gradient, split_backward
@@ -110,6 +111,8 @@ class AttentionOp:
         forwards, backwards = (getattr(torch.ops.seqfuse, n) for n in (name, f"{name}_backward"))
         self.forward_op, self.recordable_forward_op = forwards.default, forwards.recordable
         self.backward_op, self.recordable_backward_op = backwards.default, backwards.recordable
+        for op in (self.forward_op, self.backward_op):
+            keep_in_order(op, lambda arguments: arguments["group"] is not None)
 
     def __call__(self, operands: Tensors, extras: Extras, options: Options) -> tuple[Tensor, ...]:
         outputs: tuple[Tensor, ...]

@@ -13,6 +13,7 @@ from torch import Tensor
 from seqfuse.comm.agreement import exchange_sizes, shape_around
 from seqfuse.comm.group import WORLD, rank_and_size
 from seqfuse.comm.links import link_setting
+from seqfuse.comm.ordering import keep_in_order
 from seqfuse.ops.autocast import without_autocast
 from seqfuse.ops.collective_matmul import Affine, CollectiveMatmul, Meanwhile
 from seqfuse.ops.layer_gradients import as_rows, bias_gradient, weight_gradient
@@ -234,3 +235,5 @@ _backward_op = torch.library.custom_op(
     tags=(torch.Tag.cudagraph_unsafe,),
 )
 _backward_op.register_fake(_fake_backward)
+for _op in (torch.ops.seqfuse.parallel_linear, torch.ops.seqfuse.parallel_linear_backward):
+    keep_in_order(_op.default, lambda arguments: arguments["collective"] != "local")

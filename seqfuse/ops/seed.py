@@ -4,12 +4,11 @@ Under an activation memory budget the compiler computes cheap nodes again in bac
 too. So a traced draw is an op of its own, and its node is marked as one to keep.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy
 
+from seqfuse.comm.ordering import memory_budget
 from seqfuse.layout.dropout import new_seed
 
 
@@ -39,11 +38,8 @@ def _draw_and_mark(like: Tensor) -> Tensor:
 def _policy(node: torch.fx.Node) -> CheckpointPolicy:
     """A budget of 0 keeps nothing, however it is marked. A random node that is marked to be
     computed again, though, gets the generator's earlier state."""
-    from torch._functorch import config
-
-    annotations: dict[str, Any] = node.meta.get("custom", {})
-    budget = annotations.get("_region_activation_memory_budget", config.activation_memory_budget)
-    return CheckpointPolicy.MUST_RECOMPUTE if budget == 0 else CheckpointPolicy.MUST_SAVE
+    keeps = memory_budget(node) > 0
+    return CheckpointPolicy.MUST_SAVE if keeps else CheckpointPolicy.MUST_RECOMPUTE
 
 
 _library = torch.library.Library("seqfuse", "FRAGMENT")
