@@ -16,6 +16,7 @@ from seqfuse.comm.agreement import exchange_sizes, raising_together, shape_aroun
 from seqfuse.comm.group import Group, SequenceParallel, by_name, name_of, rank_and_size
 from seqfuse.comm.ordering import keep_in_order
 from seqfuse.comm.spread import Spread, is_dtensor
+from seqfuse.derivatives import backward_only
 from seqfuse.layout.shards import chunk_sizes
 
 
@@ -51,6 +52,7 @@ def _send_back(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 all_to_all_rows.register_autograd(_send_back, setup_context=_remember)
 keep_in_order(torch.ops.seqfuse.all_to_all.default)
+backward_only(all_to_all_rows)
 
 
 def all_gather(

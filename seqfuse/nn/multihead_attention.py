@@ -16,7 +16,7 @@ from seqfuse.nn.multihead_checks import Inputs
 from seqfuse.nn.multihead_masks import as_bias
 from seqfuse.nn.multihead_nested import Result, through_padding
 from seqfuse.nn.multihead_shards import Lengths
-from seqfuse.ops import api, checks
+from seqfuse.ops import api, checks, portable
 from seqfuse.ops.explicit import attention_with_weights, causal_mask
 from seqfuse.ops.records import replaced
 
@@ -170,6 +170,7 @@ def _attend(module: MultiheadAttention, inputs: Inputs, call: Arguments) -> Resu
         and is_ordinary(projection.weights[0])
         and len(projection.weights) == 1
         and is_plain(module.out_proj)
+        and not (parallel is None and portable.is_wanted())
     )
 
     def by_sample(x: Tensor) -> Tensor:
@@ -223,7 +224,7 @@ def _attend(module: MultiheadAttention, inputs: Inputs, call: Arguments) -> Resu
         out, weights = attention_with_weights(q, k, v, bias, dropout_p, rows)
         weights = weights if batched else weights.squeeze(0)
     else:
-        out, weights = api.attend(q, k, v, request)[0], None
+        out, weights = portable.attend(q, k, v, request), None
     return module.out_proj(as_given(out).contiguous().flatten(-2)), weights
 
 

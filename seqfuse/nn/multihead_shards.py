@@ -9,6 +9,7 @@ from seqfuse.comm.agreement import exchange_sizes, shape_around
 from seqfuse.comm.collectives import all_gather
 from seqfuse.comm.group import rank_and_size
 from seqfuse.comm.ordering import keep_in_order
+from seqfuse.derivatives import backward_only
 from seqfuse.nn import multihead_checks
 
 
@@ -72,6 +73,7 @@ def _together(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
 
 _together.register_fake(lambda first, second: (first.clone(), second.clone()))
 _together.register_autograd(lambda ctx, first, second: _together(first, second))
+backward_only(_together)
 
 
 # An op, so that compiled code exchanges on each call and takes shards of any length.

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from seqfuse.comm.ordering import keep_in_order
+from seqfuse.derivatives import backward_only, no_second_derivative, transformed
 from seqfuse.ops.autocast import without_autocast
 from seqfuse.ops.options import EXTRAS_SCHEMA, OPTIONS_SCHEMA, Extras, Options
 from seqfuse.ops.split_backward import Asked, Gradient, split_backward
@@ -97,6 +98,7 @@ class AttentionOp:
             forward_op.register_fake(lambda *arguments: tuple(fake(*self._unflatten(arguments))))
             remember = partial(self._remember, recordable=bool(overload))
             forward_op.register_autograd(self._backward, setup_context=remember)
+            backward_only(forward_op, saves="save")
             backward_op = torch.library.custom_op(
                 f"seqfuse::{name}_backward{overload}",
                 run_backward,
@@ -108,6 +110,7 @@ class AttentionOp:
             backward_op.register_fake(
                 lambda *arguments: self._gradients(_with_extras(gradient_like), arguments)
             )
+            no_second_derivative(backward_op)
         forwards, backwards = (getattr(torch.ops.seqfuse, n) for n in (name, f"{name}_backward"))
         self.forward_op, self.recordable_forward_op = forwards.default, forwards.recordable
         self.backward_op, self.recordable_backward_op = backwards.default, backwards.recordable
@@ -117,9 +120,9 @@ class AttentionOp:
     def __call__(self, operands: Tensors, extras: Extras, options: Options) -> tuple[Tensor, ...]:
         outputs: tuple[Tensor, ...]
         eager = not torch.compiler.is_compiling()
-        if eager and any(_has_tangent(t) for t in (*operands, *extras[:LEARNED_EXTRAS])):
-            raise NotImplementedError("seqfuse's attention has no forward-mode derivative (jvp)")
-        if options.save and eager:
+        if eager and transformed():  # the op sets `save` again, on each run that needs it
+            outputs = self.forward_op(*operands, *extras, *options._replace(save=False))
+        elif options.save and eager:
             outputs = _Function.apply(*operands, *extras, *options, self)
         elif not eager and _recordable(extras, options):
             outputs = self.recordable_forward_op(*operands, *extras, *options)
@@ -140,7 +143,10 @@ class AttentionOp:
         ctx.key_shape = operands[1].shape
         operands, outputs = self._keep(operands, Outputs(*output), ctx.options)
         ctx.save_for_backward(*operands, *outputs, *extras)
-        ctx.mark_non_differentiable(*output[2 if ctx.options.return_lse else 1 :])
+        made = Outputs(*output)
+        constant = [made.stash, made.sizes, *[made.second] * (not ctx.options.return_lse)]
+        # Where no operand is kept, `stats` leads a second derivative to its refusal, not to zero.
+        ctx.mark_non_differentiable(*constant, *[made.stats] * (operands[0] is not None))
         ctx.set_materialize_grads(False)
         ctx.result_like = output[0].shape, output[0].dtype, output[0].device
 
@@ -214,11 +220,6 @@ def _with_extras(gradient_like: Backward) -> Backward:
         return *gradient_like(saved), *(t if t is None else t.new_empty(t.shape) for t in learned)
 
     return fake
-
-
-def _has_tangent(tensor: Tensor | None) -> bool:
-    """An op without a forward-mode rule would silently give a derivative of zero."""
-    return tensor is not None and torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _tensors(count: int) -> str:

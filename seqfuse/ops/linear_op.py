@@ -14,6 +14,7 @@ from seqfuse.comm.agreement import exchange_sizes, shape_around
 from seqfuse.comm.group import WORLD, rank_and_size
 from seqfuse.comm.links import link_setting
 from seqfuse.comm.ordering import keep_in_order
+from seqfuse.derivatives import backward_only, no_second_derivative, transformed
 from seqfuse.ops.autocast import without_autocast
 from seqfuse.ops.collective_matmul import Affine, CollectiveMatmul, Meanwhile
 from seqfuse.ops.layer_gradients import as_rows, bias_gradient, weight_gradient
@@ -71,6 +72,8 @@ def linear(
             return _forward_op(x, weight, bias, *plan)[0]
         # The store is Python state, so this layer runs eagerly.
         apply = torch.compiler.disable(apply)
+    elif deferred is None and transformed():  # the op sets `keep` again, on each run that needs it
+        return _forward_op(x, weight, bias, *plan._replace(keep=False))[0]
     return apply(x, weight, bias, *plan, [deferred])[0]
 
 
@@ -226,6 +229,7 @@ _forward_op.register_fake(
     lambda x, weight, bias, *plan: _outputs(x, weight.shape[0], LinearPlan(*plan))
 )
 _forward_op.register_autograd(_backward, setup_context=_remember)
+backward_only(_forward_op, saves="keep", learned=["weight"])
 _backward_op = torch.library.custom_op(
     "seqfuse::parallel_linear_backward",
     _run_backward,
@@ -237,3 +241,4 @@ _backward_op = torch.library.custom_op(
 _backward_op.register_fake(_fake_backward)
 for _op in (torch.ops.seqfuse.parallel_linear, torch.ops.seqfuse.parallel_linear_backward):
     keep_in_order(_op.default, lambda arguments: arguments["collective"] != "local")
+no_second_derivative(_backward_op)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqfuse.ops import api, checks
+from seqfuse.ops import api, checks, portable
 from seqfuse.ops.autocast import autocast
 
 
@@ -74,7 +74,7 @@ def scaled_dot_product_attention(
         tensors = [t.reshape(0, t.shape[1], 1, head_dim) for t in tensors]
         bias = None if bias is None else bias[:0].sum(1, keepdim=True).to(bias.dtype)
     request = api.Request(causal=is_causal, scale=scale, bias=bias, dropout_p=dropout_p)
-    out = api.attend(tensors[0], tensors[1], tensors[2], request)[0].transpose(1, 2)
+    out = portable.attend(tensors[0], tensors[1], tensors[2], request).transpose(1, 2)
     if head_dim != outputs:
         out = out[..., :outputs]
     out = out.reshape(*leading, queries, outputs)
@@ -116,15 +116,38 @@ def _leading_axes(q: Tensor, k: Tensor, v: Tensor, gqa: bool) -> tuple[list[int]
         shapes[1][-1] = shapes[2][-1] = heads
     leading = []
     for sizes in zip(*shapes, strict=True):
-        larger = [size for size in sizes if size != 1] or [1]
-        if any(size != larger[0] for size in larger):
+        # The query's own size comes first: a trace made with one sample then serves any number.
+        result = sizes[0]
+        for size in sizes[1:]:
+            result = size if _surely(result == 1) and not _surely(size == 1) else result
+        if not all(_broadcasts(size, result) for size in sizes):
             raise RuntimeError(
                 f"the leading axes of query {tuple(q.shape)}, key {tuple(k.shape)} and value "
                 f"{tuple(v.shape)} must broadcast; fewer key heads need enable_gqa=True"
             )
-        leading.append(larger[0])
+        leading.append(result)
     shared = key_heads == value_heads and leading[-1] > 0
     return leading, key_heads if shared else leading[-1]
+
+
+def _surely(condition: bool) -> bool:
+    """False if it depends on data that the compiler cannot see, as the length of `x[keep]` does."""
+    if not torch.compiler.is_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
+def _broadcasts(size: int, wanted: int) -> bool:
+    """A size that depends on data is taken to match, and the compiled program checks that."""
+    if _surely(size == 1):
+        return True
+    if _surely(size != wanted):
+        return False
+    if torch.compiler.is_compiling():
+        torch._check(size == wanted)
+    return True
 
 
 def _by_token(x: Tensor, batch: Sequence[int], heads: int, head_dim: int) -> Tensor:
@@ -146,7 +169,7 @@ def _check_mask(mask: Tensor, scores: Sequence[int], query: Tensor) -> None:
             f"got {mask.dtype} on {mask.device}"
         )
     pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
-    if mask.dim() > len(scores) or any(size != 1 and size != wanted for size, wanted in pairs):
+    if mask.dim() > len(scores) or not all(_broadcasts(size, wanted) for size, wanted in pairs):
         raise RuntimeError(
             f"attn_mask must broadcast to [..., L, S] = {scores}, got {list(mask.shape)}"
         )
@@ -155,8 +178,10 @@ def _check_mask(mask: Tensor, scores: Sequence[int], query: Tensor) -> None:
 def _as_bias(mask: Tensor, batch: Sequence[int]) -> Tensor:
     """`[B or 1, heads or 1, L or 1, S or 1]`. A copy only if it spans some batch axes, not all."""
     mask = mask[(None,) * (len(batch) + 3 - mask.dim())]
+    if len(batch) == 1:
+        return mask
     last = mask.shape[-3:]
-    if all(size == 1 for size in mask.shape[:-3]):
+    if all(_surely(size == 1) for size in mask.shape[:-3]):
         return mask.reshape(1, *last)
     return mask.expand(*batch, *last).reshape(math.prod(batch), *last)
 

@@ -35,20 +35,6 @@ def test_the_output_may_be_changed_in_place():
     torch.testing.assert_close(torch.autograd.grad(block(**tensors).add_(x).sum(), x), expected)
 
 
-def test_a_second_derivative_is_refused():
-    tensors = CASE.block()
-    x = tensors["x"].requires_grad_()
-    (grad,) = torch.autograd.grad(block_of(CASE)(**tensors).square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="attention_block_backward"):
-        grad.sum().backward()
-
-
-def test_a_forward_mode_derivative_is_refused():
-    q = CASE.qkv()["q"]
-    with pytest.raises(NotImplementedError, match="jvp"):
-        torch.func.jvp(lambda x: seqfuse.attention(x, x, x), (q,), (q,))
-
-
 def test_backward_runs_on_the_backend_of_its_forward(launches):
     tensors = CASE.block()
     tensors["x"].requires_grad_()
