@@ -1,7 +1,9 @@
 """`python -m seqfuse`, which is also installed as `seqfuse`."""
 
 import argparse
+import math
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +17,9 @@ from seqfuse.ops import checks
 from seqfuse.tools import check, planning
 
 DTYPES = ("bfloat16", "float16", "float32")
+# Far beyond any model, so that a slip of the keyboard neither exhausts the memory nor overflows.
+LARGEST_TUNED = {"--dim": 2**15, "--batch x --grid x --dim": 2**35}
+LARGEST_PLANNED = {"--dim": 2**20, "--batch x --grid x --dim": 2**48}
 
 
 def integers(text: str) -> tuple[int, ...]:
@@ -64,7 +69,7 @@ def _layer_command(commands: Any, name: str, summary: str) -> argparse.ArgumentP
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
     command.add_argument("--grid", type=integers, default="12,45,80", help="tokens along each axis")
-    command.add_argument("--window", type=integers, help="as in --window=-1,8,8; none is dense")
+    command.add_argument("--window", type=integers, help="as in -1,8,8; none is dense")
     command.add_argument("--batch", type=int, default=1, help="samples")
     command.add_argument("--dim", type=int, default=1152, help="width of the layer")
     command.add_argument("--heads", type=int, default=16, help="number of heads")
@@ -72,15 +77,20 @@ def _layer_command(commands: Any, name: str, summary: str) -> argparse.ArgumentP
     return command
 
 
-def _check_sizes(args: argparse.Namespace) -> None:
+def _check_sizes(args: argparse.Namespace, largest: dict[str, int]) -> None:
     if min(args.batch, *args.grid) < 1:
         raise ValueError(f"--batch and --grid must be positive, got {args.batch} and {args.grid}")
+    sizes = args.dim, args.batch * math.prod(args.grid) * args.dim
+    for (name, limit), size in zip(largest.items(), sizes, strict=True):
+        if size > limit:
+            raise ValueError(f"{name} may be up to {limit:,}, got {size:,}")
+    checks.head_size("--dim", args.dim, args.heads)
+    checks.window(args.window, getattr(args, "shift", None), len(args.grid))
 
 
 def _plan(args: argparse.Namespace) -> int:
-    _check_sizes(args)
-    head_dim = checks.head_size("--dim", args.dim, args.heads)
-    checks.window(args.window, args.shift, len(args.grid))
+    _check_sizes(args, LARGEST_PLANNED)
+    head_dim = args.dim // args.heads
     for name in ("ranks", "key_heads", "chunks"):
         if getattr(args, name) is not None:
             checks.positive_int("--" + name.replace("_", "-"), getattr(args, name))
@@ -103,14 +113,14 @@ def _check(args: argparse.Namespace) -> int:
 
 
 def _tune(args: argparse.Namespace) -> int:
-    _check_sizes(args)
-    layer = seqfuse.nn.SelfAttention(
-        args.dim, args.heads, window=args.window, qk_norm=not args.plain
-    )
+    _check_sizes(args, LARGEST_TUNED)
     if not torch.cuda.is_available():
         print("seqfuse: tuning needs a GPU, and there is none. Nothing was saved.", file=sys.stderr)
         return 1
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    layer = seqfuse.nn.SelfAttention(
+        args.dim, args.heads, window=args.window, qk_norm=not args.plain
+    )
     layer.to(device, getattr(torch, args.dtype))
     x = layer.proj.weight.new_zeros(args.batch, *args.grid, args.dim)
     angles = torch.rand(*args.grid, 1, layer.head_dim // 2, device=device)
@@ -120,13 +130,23 @@ def _tune(args: argparse.Namespace) -> int:
     return 0
 
 
+def _join_negative_lists(words: Sequence[str]) -> list[str]:
+    """argparse takes `-1,8,8` for an option, unless `=` joins it to the option before it."""
+    joined: list[str] = []
+    for word in words:
+        if joined and re.fullmatch(r"--[a-z-]+", joined[-1]) and re.match(r"-\d+,", word):
+            word = f"{joined.pop()}={word}"
+        joined.append(word)
+    return joined
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
-    args = parser.parse_args(argv)
+    args = parser.parse_args(_join_negative_lists(sys.argv[1:] if argv is None else argv))
     try:
         return args.run(args)
-    except ValueError as error:
-        parser.error(str(error))
+    except (ValueError, torch.OutOfMemoryError) as error:
+        parser.exit(2, f"seqfuse: error: {error}\n")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Plans by name, what each would cost in one forward pass, and the one that `auto` takes."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -38,19 +39,27 @@ class Cost(NamedTuple):
 
 @cached
 def plan_for(geometry: Geometry, strategy: str, chunks: int | None, link: Link) -> Plan:
-    if strategy == "auto":
-        return plan_for(geometry, choose(geometry, chunks, link), chunks, link)
+    name = choose(geometry, chunks, link) if strategy == "auto" else strategy
+    return make_plan(geometry, name, chunks, link)
+
+
+def make_plan(geometry: Geometry, strategy: str, chunks: int | None, link: Link) -> Plan:
+    """Not cached, so that a plan that is only weighed does not push out one that runs."""
     if strategy == "windows":
         return plan_windows(geometry, chunks, link)
     return plan_heads(geometry, team_size(strategy, geometry.ranks), chunks, link)
 
 
 def choose(geometry: Geometry, chunks: int | None, link: Link) -> str:
-    """Of the `candidates` that are about the fastest, the one that sends least."""
+    """The `cheapest` of the `candidates`."""
     names = candidates(geometry)
     if len(names) == 1:
         return names[0]
-    costs = {name: cost(plan_for(geometry, name, chunks, link), link) for name in names}
+    return cheapest({name: cost(make_plan(geometry, name, chunks, link), link) for name in names})
+
+
+def cheapest(costs: Mapping[str, Cost]) -> str:
+    """Of the plans that are about the fastest, the one that sends least."""
     best = min(each.seconds for each in costs.values())
     tied = (n for n, c in costs.items() if c.seconds <= best * (TIE if any(c.sent) else SILENT_TIE))
     return min(tied, key=lambda name: sum(costs[name].sent))
@@ -135,9 +144,7 @@ def _heads_traffic(plan: HeadsPlan) -> tuple[Tensor, Tensor, Tensor]:
         for side in (ring.queries, ring.keys)
     )
     queries *= geometry.heads // geometry.key_heads
-    teams = range(ring.teams)
-    needed = torch.tensor([[ring.needed(to, of) for to in teams] for of in teams], device="cpu")
-    circulating = 2 * torch.kron(needed, width[: plan.team].diag())
+    circulating = 2 * torch.kron(ring.all_needed(), width[: plan.team].diag())
     return queries + 2 * keys, queries.T, circulating
 
 

@@ -12,14 +12,14 @@ from seqfuse.layout.shards import Grid
 class Deal:
     """Rows are those of the grid's memory order: rank 0's tokens, then rank 1's, and so on."""
 
-    target: Tensor  # [tokens], on the CPU
+    target: Tensor  # int32 [tokens], on the CPU
     counts: Tensor  # [ranks, targets]: how many tokens each rank has for each target
 
     @classmethod
     def of(cls, grid: Grid, target: Tensor, targets: int) -> "Deal":
         ranks = len(grid.shards)
         counts = torch.bincount(sources(grid) * targets + target, minlength=ranks * targets)
-        return cls(target, counts.view(ranks, targets))
+        return cls(target.int(), counts.view(ranks, targets))
 
     @property
     def nbytes(self) -> int:

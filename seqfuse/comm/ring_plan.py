@@ -86,9 +86,22 @@ class RingPlan:
 
     def needed(self, team: int, other: int) -> int:
         """How many of the first keys of `other` travel to `team`."""
-        own = [queries.piece for queries in self.queries.segments[team] if queries.piece != WHOLE]
-        last = -1 if not own else own[-1] if self.causal else WHOLE - 1
+        last = self._last_piece(team)
         return max((k.rows.stop for k in self.keys.segments[other] if k.piece <= last), default=0)
+
+    def all_needed(self) -> Tensor:
+        """`needed` of every pair, as `[other, team]`."""
+        last = torch.tensor([self._last_piece(team) for team in range(self.teams)], device="cpu")
+        table = last.new_zeros(self.teams, self.teams)
+        for row, segments in zip(table, self.keys.segments, strict=True):
+            for piece, end in {keys.piece: keys.rows.stop for keys in segments}.items():
+                row.masked_fill_(last >= piece, end)  # pieces ascend
+        return table
+
+    def _last_piece(self, team: int) -> int:
+        """Of the keys that the queries of `team` see."""
+        own = [queries.piece for queries in self.queries.segments[team] if queries.piece != WHOLE]
+        return -1 if not own else own[-1] if self.causal else WHOLE - 1
 
 
 def plan_ring(geometry: Geometry, teams: int) -> RingPlan:

@@ -9,6 +9,7 @@ import os
 import tempfile
 import typing
 import warnings
+from collections.abc import Container
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,7 +17,7 @@ from typing import Any, TypeVar
 import torch
 from filelock import FileLock
 
-from seqfuse.kernels.tiles import Problem, Tile, default_tile, power_of_two
+from seqfuse.kernels.tiles import Problem, Tile, default_tile, length_bucket, power_of_two
 
 FORMAT, VERSION = "seqfuse-tuning", 1
 # "sdpa" is PyTorch's attention between our norm and RoPE kernels.
@@ -53,12 +54,28 @@ class Tuned:
 
 
 def location() -> Path | None:
-    """`SEQFUSE_TUNING_FILE`, or a file in the user's cache. An empty variable means none."""
+    """`SEQFUSE_TUNING_FILE`, or a file in the user's cache. An empty variable means none.
+
+    So does one that starts with the home of an unknown user, after a warning.
+    """
     chosen = os.environ.get("SEQFUSE_TUNING_FILE")
     if chosen is not None:
-        return Path(chosen).expanduser() if chosen else None
+        return _expanded(chosen) if chosen else None
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(cache, "seqfuse", "tuning.json")
+
+
+@functools.cache  # so that it warns once
+def _home_is_unknown(path: str) -> None:
+    _warn(f"{path} cannot be found: there is no such home directory")
+
+
+def _expanded(path: str) -> Path | None:
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        _home_is_unknown(path)
+        return None
 
 
 def device_name(device: torch.device) -> str:
@@ -152,10 +169,34 @@ def read(path: Path) -> dict[str, Tuned]:
 @functools.cache
 def _read_or_warn(path: Path) -> dict[str, Tuned]:
     try:
-        return read(path)
+        devices = read(path)
     except (OSError, ValueError) as error:
         _warn(f"{path} cannot be used ({error})")
         return {}
+    keys: list[Problem | Layer] = [problem for own in devices.values() for problem in own.tiles]
+    keys += [layer for own in devices.values() for layer in own.backends]
+    if reasons := [reason for key in keys if (reason := _why_unmatched(key))]:
+        warnings.warn(
+            f"The tuning file {path} has entries that no call can match ({reasons[0]}). seqfuse "
+            f"skips those {len(reasons)}, and uses the others.",
+            stacklevel=2,
+        )
+    return devices
+
+
+def _why_unmatched(key: Problem | Layer) -> str | None:
+    """A value that no call has. Such an entry does no harm, but its author expects an effect."""
+    possible: dict[str, Container[object]] = {
+        "dtype": ("float16", "bfloat16", "float32", "float64"),
+        "length": {length_bucket(1 << bits) for bits in range(32)},
+        "head_dim": range(1 if isinstance(key, Layer) else 0, 2**31),
+        "arch": range(50, 1000),
+        "bias_itemsize": (0, 1, 2, 4, 8),
+    }
+    for name, value in asdict(key).items():
+        if name in possible and value not in possible[name]:
+            return f"{name} is never {value!r}"
+    return None
 
 
 def _warn(reason: str) -> None:

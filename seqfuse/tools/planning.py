@@ -37,12 +37,12 @@ def sharded_grid(
 
 
 def report(geometry: Geometry, chunks: int | None, link: Link) -> str:
-    grid, choice = geometry.grid, cost.choose(geometry, chunks, link)
+    grid, names = geometry.grid, ("heads", "windows", *cost.rings(geometry))
+    costs = {name: cost.cost(cost.make_plan(geometry, name, chunks, link), link) for name in names}
+    choice = cost.cheapest({name: costs[name] for name in cost.candidates(geometry)})
     rows: list[tuple[str, ...]] = [COLUMNS]
-    for name in ("heads", "windows", *cost.rings(geometry)):
-        sent, flops, depth, seconds = modelled = cost.cost(
-            cost.plan_for(geometry, name, chunks, link), link
-        )
+    for name, modelled in costs.items():
+        sent, flops, depth, seconds = modelled
         megabytes = (f"{count / 1e6:.1f}" for count in (sum(sent) / len(sent), max(sent)))
         times = f"{seconds * 1e3:.3f}", f"{sum(flops) / (link.tflops * 1e12) / seconds:.2f}"
         rows.append((name, str(depth), *megabytes, f"{modelled.imbalance:.2f}", *times))

@@ -135,7 +135,7 @@ def tune(
     """
     path = tuning_file.location()
     if path is None:
-        raise ValueError("SEQFUSE_TUNING_FILE is empty, so there is nowhere to save: unset it")
+        raise ValueError("SEQFUSE_TUNING_FILE is empty or unusable, so there is nowhere to save")
     replicas = replicas_of(step)
     if not replicas:
         raise ValueError("step made no call of seqfuse's attention, so there is nothing to tune")

@@ -60,7 +60,7 @@ def test_tune(capsys, tmp_path, monkeypatch):
 
 
 def test_plan_needs_no_process_group(capsys):
-    layer = ["--grid", "30,45,80", "--window=-1,8,8", "--dim", "1152", "--heads", "16"]
+    layer = ["--grid", "30,45,80", "--window", "-1,8,8", "--dim", "1152", "--heads", "16"]
     assert main(["plan", *layer, "--ranks", "8", "--axis", "3"]) == 0
     lines = capsys.readouterr().out.splitlines()
     rows = {line.split()[0]: line.split()[1:] for line in lines[4:-2]}
@@ -80,3 +80,24 @@ def test_plan_names_a_bad_argument(arguments, capsys):
     with pytest.raises(SystemExit):
         main(["plan", *arguments.split()])
     assert arguments.split()[0].strip("-") in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "tune --dim 1048576",
+        "tune --grid 100000,100000",
+        "tune --heads 0",
+        f"tune --window 1,1,{2**64}",
+        f"plan --batch {2**60}",
+        f"plan --dim {2**64}",
+        f"plan --chunks {2**64}",
+        f"plan --ranks {2**40}",
+        f"plan --window 2,2,2 --shift 0,0,{2**64}",
+    ],
+)
+def test_an_absurd_value_gets_one_line(arguments, capsys):
+    with mock.patch("seqfuse.nn.SelfAttention", side_effect=MemoryError), pytest.raises(SystemExit):
+        main(arguments.split())
+    (line,) = capsys.readouterr().err.splitlines()
+    assert arguments.split()[-2].strip("-") in line

@@ -250,6 +250,24 @@ def test_a_bad_file_gives_one_warning_and_is_not_lost(text, path):
     assert [kept.read_text() for kept in path.parent.glob("*.unread")] == [text]
 
 
+def test_a_path_in_no_home_gives_one_warning_and_the_defaults(path, monkeypatch):
+    monkeypatch.setenv("SEQFUSE_TUNING_FILE", "~no-such-user/x.json")
+    with pytest.warns(match="no such home") as caught:
+        check_block(CASE, "triton")
+    assert len(caught) == 1
+    assert tuning_file.tuned(DEVICE) == Tuned()
+
+
+@pytest.mark.parametrize("mistake", [{"dtype": "bf16"}, {"length": 30}])
+def test_an_entry_that_cannot_match_gives_one_warning_and_the_others_apply(mistake, path):
+    layer = tuning_file.Layer(True, "bfloat16", 72, 16, True, True, False, True)
+    tuning_file.save(path, DEVICE, Tuned({}, {replace(layer, **mistake): "torch", layer: "fused"}))
+    with pytest.warns(match=f"{next(iter(mistake))} is never") as caught:
+        backends = tuning_file.tuned(DEVICE).backends
+    assert len(caught) == 1
+    assert backends[layer] == "fused"
+
+
 def test_a_file_from_another_gpu_gives_a_warning(path):
     tuning_file.save(path, torch.device("cpu"), Tuned({PROBLEM: Tile(64, 4, 32, 2)}))
     with mock.patch("torch.cuda.get_device_name", return_value="B"), pytest.warns(match="not on B"):
