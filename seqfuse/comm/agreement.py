@@ -11,19 +11,26 @@ import collections
 import contextlib
 import hashlib
 import json
+import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import _disable_current_modes
 
 from seqfuse.comm.group import by_name
+from seqfuse.comm.in_step import in_step
+from seqfuse.comm.links import link_setting
 from seqfuse.comm.mailbox import Mailbox
 
-SIZES = 2  # every rank sends this many, whatever it called, so that the messages match
+SIZES = 3  # every rank sends this many, whatever it called, so that the messages match
+# Whether calls that were given their sizes, and so need no exchange, are compared all the same.
+DEBUG = os.environ.get("SEQFUSE_DEBUG", "") not in ("", "0")
 
 _mailboxes: weakref.WeakKeyDictionary[dist.ProcessGroup, Mailbox] = weakref.WeakKeyDictionary()
 _exchanges: collections.Counter[str] = collections.Counter()  # so far, by the group's name
+_agreed: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
 
 def exchange_sizes(
@@ -33,6 +40,7 @@ def exchange_sizes(
 
     Raises on every rank if one of them failed, or if an entry of `call` differs between them.
     """
+    call = {**call, "SEQFUSE_LINK": link_setting()}  # it decides plans and chunks
     everyone, calls = _exchange(group_name, sizes, {k: str(v) for k, v in call.items()})
     for rank, other in enumerate(calls):
         if "failed" in other:
@@ -46,6 +54,22 @@ def exchange_sizes(
                     f"rank {rank} has {other.get(name)}"
                 )
     return [tuple(row[i] for row in everyone) for i in range(len(sizes))]
+
+
+def agree_once(layer: torch.nn.Module, group_name: str, settings: Mapping[str, object]) -> None:
+    """For a layer whose calls need no exchange: compare its `settings` on its first eager call."""
+    if torch.compiler.is_compiling() or layer in _agreed:
+        return
+    group = by_name(group_name)
+    if group.size() > 1 and dist.get_backend(group) != "fake":
+        with _disable_current_modes():  # a tracer or a checkpoint must not record it
+            exchange_sizes(group_name, (), settings)
+    _agreed.add(layer)
+
+
+def peers_of(group_name: str | None, sizes: object) -> str | None:
+    """The group, if its ranks make an exchange in a call that was given these `sizes`."""
+    return group_name if sizes is None or DEBUG else None
 
 
 @contextlib.contextmanager
@@ -85,12 +109,14 @@ def _exchange(
     ranks, text = group.size(), json.dumps(call).encode()
     digest = int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), signed=True)
     header = [*sizes, *[0] * (SIZES - len(sizes)), digest, len(text)]
-    flat = _from_everyone(group, header, [len(header)] * ranks)
+    with in_step(group_name):
+        flat = _from_everyone(group, header, [len(header)] * ranks)
     headers = [flat[rank * len(header) : (rank + 1) * len(header)] for rank in range(ranks)]
     if all(other[SIZES] == digest for other in headers):
         return headers, []
     lengths = [other[SIZES + 1] for other in headers]
-    texts = iter(_from_everyone(group, list(text), lengths))
+    with in_step(group_name):
+        texts = iter(_from_everyone(group, list(text), lengths))
     return headers, [json.loads(bytes(next(texts) for _ in range(n))) for n in lengths]
 
 

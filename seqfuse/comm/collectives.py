@@ -12,8 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from seqfuse.comm.agreement import exchange_sizes, raising_together, shape_around
+from seqfuse.comm import agreement
+from seqfuse.comm.agreement import exchange_sizes, peers_of, raising_together, shape_around
 from seqfuse.comm.group import Group, SequenceParallel, by_name, name_of, rank_and_size
+from seqfuse.comm.in_step import in_step
+from seqfuse.comm.joining import guarded, learning
 from seqfuse.comm.ordering import keep_in_order
 from seqfuse.comm.spread import Spread, is_dtensor
 from seqfuse.derivatives import backward_only
@@ -30,10 +33,13 @@ def all_to_all_rows(
     """
     if verify:
         exchange_sizes(group, (), {"the shape of the shards": x.shape, "dtype": x.dtype})
-    out = x.new_empty((sum(receive), *x.shape[1:]))
-    row = math.prod(x.shape[1:])
-    counts = [n * row for n in receive], [n * row for n in send]
-    dist.all_to_all_single(out.view(-1), x.contiguous().view(-1), *counts, by_name(group))
+    elif agreement.DEBUG:
+        exchange_sizes(group, (), {"the shape of x": shape_around(x.shape, 0), "dtype": x.dtype})
+    with in_step(group):
+        out = x.new_empty((sum(receive), *x.shape[1:]))
+        row = math.prod(x.shape[1:])
+        counts = [n * row for n in receive], [n * row for n in send]
+        dist.all_to_all_single(out.view(-1), x.contiguous().view(-1), *counts, by_name(group))
     return out
 
 
@@ -94,19 +100,24 @@ def swap_shards(x: Tensor, scatter_dim: int, gather_dim: int, group: str) -> Ten
     return arrived.movedim(0, gather_dim).flatten(gather_dim, gather_dim + 1).contiguous()
 
 
-class SplitForward(torch.autograd.Function):
-    """Keeps this rank's shard. Backward gathers the shards' gradients and scales them."""
+def _own_shard(x: Tensor, dim: int, sizes: Sequence[int], group: str, factor: float) -> Tensor:
+    return own_shard(x, dim, sizes, group)
 
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, dim: int, sizes: tuple[int, ...], group: str, factor: float
-    ) -> Tensor:
-        ctx.layout, ctx.factor = (dim, sizes, group), factor
-        return own_shard(x, dim, sizes, group)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return all_gather(grad * ctx.factor, *ctx.layout), None, None, None, None
+def _remember_shards(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, *ctx.layout, ctx.factor = inputs
+
+
+def _gather_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return all_gather(grad * ctx.factor, *ctx.layout), None, None, None, None
+
+
+# Keeps this rank's shard. Backward gathers the shards' gradients and scales them by `factor`. It is
+# an op: export drops an `autograd.Function`'s backward, and Dynamo fails on its symbolic sizes.
+split_forward = torch.library.custom_op("seqfuse::own_shard", _own_shard, mutates_args=())
+split_forward.register_fake(_own_shard)
+split_forward.register_autograd(_gather_gradient, setup_context=_remember_shards)
+backward_only(split_forward)
 
 
 class GatherForward(torch.autograd.Function):
@@ -177,7 +188,7 @@ def split(x: Tensor, dim: int, group: Group = None, sizes: Sequence[int] | None 
     sizes = chunk_sizes(x.shape[dim], ranks) if sizes is None else checked_sizes(sizes, ranks)
     if sum(sizes) != x.shape[dim]:
         raise ValueError(f"sizes {sizes} must add up to {x.shape[dim]}, the length of dim {dim}")
-    shard: Tensor = SplitForward.apply(x, dim, sizes, name, 1 / ranks)
+    shard: Tensor = split_forward(x, dim, sizes, name, 1 / ranks)
     return shard
 
 
@@ -195,20 +206,26 @@ def gather(x: Tensor, dim: int, group: Group = None, sizes: Sequence[int] | None
         return _gather_dtensor(x, checked_axis(x, dim), group, sizes)
     name = name_of(group)
     rank, ranks = rank_and_size(name)
-    if sizes is not None:
-        dim, sizes = checked_axis(x, dim), checked_sizes(sizes, ranks)
-        if sizes[rank] != x.shape[dim]:
+    peers = peers_of(name, sizes)
+    with raising_together(peers):
+        dim = checked_axis(x, dim)
+        sizes = None if sizes is None else checked_sizes(sizes, ranks)
+        if sizes is not None and sizes[rank] != x.shape[dim]:
             raise ValueError(
                 f"sizes {sizes} give rank {rank} {sizes[rank]}, but x has {x.shape[dim]}"
             )
-        return all_gather(x, dim, sizes, name)
-    if torch.compiler.is_compiling():
-        dim = checked_axis(x, dim)
-        return all_gather(x, dim, [x.shape[dim]] * ranks, name, verify=True)
-    with raising_together(name):
-        dim = checked_axis(x, dim)
+    if peers is not None and not torch.compiler.is_compiling():
+        return exchange_and_gather(x, dim, name, sizes)
+    return all_gather(x, dim, sizes or [x.shape[dim]] * ranks, name, verify=sizes is None)
+
+
+def exchange_and_gather(
+    x: Tensor, dim: int, group: str, given: Sequence[int] | None = None
+) -> Tensor:
+    """`all_gather` after a size exchange, which also compares the sizes that were `given`."""
     call = {"dim": dim, "the shape of x": shape_around(x.shape, dim), "the dtype of x": x.dtype}
-    return all_gather(x, dim, exchange_sizes(name, [x.shape[dim]], call)[0], name)
+    sizes, joins = exchange_sizes(group, (x.shape[dim], learning([x])), call | {"sizes": given})
+    return guarded(all_gather(x, dim, sizes, group), joins)
 
 
 def _gather_dtensor(x: Tensor, dim: int, group: Group, sizes: Sequence[int] | None) -> Tensor:
@@ -238,4 +255,11 @@ def checked_sizes(sizes: Sequence[int], ranks: int, name: str = "sizes") -> tupl
         raise TypeError(f"{name} must be a list or tuple of ints, got {sizes!r}")
     if len(sizes) != ranks or any(size < 0 for size in sizes):
         raise ValueError(f"{name} must be {ranks} lengths of at least 0, one per rank, got {sizes}")
+    fit_int64(name, sizes)
     return tuple(sizes)
+
+
+def fit_int64(name: str, values: Sequence[int]) -> None:
+    """An op's schema holds no more. The compiler's symbolic sizes do fit, and get no guard."""
+    if not torch.compiler.is_compiling() and any(not -(2**62) <= n < 2**63 for n in values):
+        raise ValueError(f"{name} must lie between -2**62 and 2**63 - 1, got {list(values)}")

@@ -113,8 +113,8 @@ class SequenceParallel:
         ):
             if isinstance(value, bool) or not isinstance(value, int):
                 raise TypeError(f"{name} must be an int, got {value!r}")
-            if value < 1:
-                raise ValueError(f"{name} must be at least 1, got {value}")
+            if not 1 <= value < 2**63:
+                raise ValueError(f"{name} must be at least 1 and below 2**63, got {value}")
         if self.strategy not in STRATEGIES and not HYBRID.fullmatch(str(self.strategy)):
             raise ValueError(
                 f"strategy must be one of {STRATEGIES} or a hybrid such as 'heads4xring2', "
@@ -125,6 +125,11 @@ class SequenceParallel:
     @property
     def group_name(self) -> str:
         return self._group_name  # type: ignore[attr-defined]
+
+    @property
+    def settings(self) -> dict[str, object]:
+        """What the ranks must agree on."""
+        return {"dim": self.dim, "strategy": self.strategy, "chunks": self.chunks}
 
     def __deepcopy__(self, memo: dict[int, object]) -> "SequenceParallel":
         return self  # it is immutable, and a process group cannot be copied

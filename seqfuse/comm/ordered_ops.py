@@ -72,3 +72,5 @@ TICKET = torch.fx.has_side_effect(
 )
 # A copy that the compiler does not optimise away.
 COPY = _define("copy", "(Tensor x) -> Tensor", torch.clone)
+# A ticket from a tensor of over four bytes, which the partitioner therefore takes for a reduction.
+REDUCED = _define("reduced", "(Tensor x) -> Tensor", lambda x: new_ticket())

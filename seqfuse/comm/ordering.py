@@ -23,7 +23,7 @@ from torch.fx import Graph, Node
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import CheckpointPolicy
 
-from seqfuse.comm.ordered_ops import COPY, TICKET, hold_in_place, new_ticket, ordered_twin
+from seqfuse.comm.ordered_ops import COPY, REDUCED, TICKET, hold_in_place, new_ticket, ordered_twin
 
 AUTOGRAD = torch._C.DispatchKey.Autograd
 RECOMPUTE = CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
@@ -48,6 +48,7 @@ def keep_in_order(op: Any, when: Callable[[Mapping[str, Any]], bool] = lambda _:
         # There is no new node while a checkpoint replays its results.
         for node in [node for node in _nodes_after(tracer.graph, last) if node.target is op]:
             hold_in_place(ordered)
+            _mark_if_in_backward(node)
             first = results if isinstance(results, Tensor) else results[0]
             chain = vars(tracer).setdefault("seqfuse_chain", _Chain())
             chain.add(_ordered_call(node, ordered), first.grad_fn)
@@ -109,7 +110,7 @@ class _Chain:
             if running is not None and (own := running.metadata.pop("seqfuse", None)) is not None:
                 self._recompute(own)
             return
-        call.wait_for([other.ticket for other in self.forward[-1:]])
+        call.wait_for([other.ticket for other in self.forward[-1:]] or _decoy(call))
         call.mark(SAVE)
         self.forward.append(call)
         if grad_fn is not None and call.policy in RECOMPUTE:
@@ -142,10 +143,22 @@ def _compiling_tracer() -> Any:
     return None if mode is None else mode.tracer
 
 
+def _mark_if_in_backward(node: Node) -> None:
+    """The backward of an `autograd.Function` is traced without the marks that the rest has.
+
+    The cotangents get theirs once forward has been traced.
+    """
+    if not _in_backward(node) and any(map(_in_backward, _cotangent(node.graph))):
+        running: Any = torch._C._current_autograd_node()
+        for marked in (node, *node.users):
+            marked.meta.update(partitioner_tag="is_backward", seq_nr=running._sequence_nr())
+            marked.meta.pop("recompute", None)
+
+
 def _ordered_call(node: Node, ordered: Any) -> _Call:
     """Puts `ordered` in the place of `node`. The nodes of its results stay: the tracer has them."""
     value = node.meta["val"]
-    values = (value,) if isinstance(value, Tensor) else value
+    values: Any = (value,) if isinstance(value, Tensor) else value
     with _disable_current_modes(), values[0].fake_mode:
         ticket = new_ticket()
     call = _insert(node.prev, ordered, ([], *node.args), (*values, ticket), node.meta)
@@ -160,6 +173,21 @@ def _ordered_call(node: Node, ordered: Any) -> _Call:
         node.graph.erase_node(node)
     given = _insert(call, operator.getitem, (call, len(values)), ticket, call.meta)
     return _Call(call, given, call.meta.get("recompute"))
+
+
+def _decoy(first: _Call) -> list[Node]:
+    """Under a memory budget, a node whose recomputation the partitioner may weigh.
+
+    If it finds none, it disregards the marks and saves only the graph's inputs, or else crashes.
+    """
+    if not 0 < memory_budget(first.node) < 1:
+        return []
+    ticket = first.ticket.meta["val"]
+    with _disable_current_modes(), ticket.fake_mode:
+        values = torch.empty(8, device="cpu"), new_ticket()
+    wide = _insert(first.node.prev, torch.ops.aten.empty.memory_format, ([8],), values[0], {})
+    wide.kwargs = {"dtype": values[0].dtype, "device": values[0].device}
+    return [_insert(wide, REDUCED, (wide,), values[1], {})]
 
 
 def _save_what_leaves(graph: Graph, checkpoint: set[Node], tickets: set[Node]) -> None:

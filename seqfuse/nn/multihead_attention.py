@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from seqfuse.comm.agreement import raising_together
 from seqfuse.comm.group import SequenceParallel, rank_and_size
+from seqfuse.comm.joining import learning
 from seqfuse.comm.spread import Spread, is_dtensor
 from seqfuse.layout.rope import Device
 from seqfuse.nn import multihead_checks, multihead_shards
@@ -190,7 +191,15 @@ def _attend(module: MultiheadAttention, inputs: Inputs, call: Arguments) -> Resu
         "dropout": dropout_p > 0,
         "fused_projections": fused,
     }
-    shards = _shards(module, x, by_sample(key), call, batched, spelled_out, agreed)
+    if parallel is not None and not torch.compiler.is_compiling():
+        masks = call.attn_mask, call.padding
+        learns = learning([*inputs, *masks, *module.parameters()])
+        settings = {**agreed, "dropout": dropout_p, **parallel.settings}
+        shards: Lengths | None = multihead_shards.agree(
+            x, by_sample(key), masks, heads, batched, settings, parallel.group_name, learns
+        )
+    else:
+        shards = _shards(module, x, by_sample(key), call, batched, spelled_out, agreed)
     attn_mask, rows = call.attn_mask, None
     if spelled_out:
         assert shards is not None
@@ -200,7 +209,8 @@ def _attend(module: MultiheadAttention, inputs: Inputs, call: Arguments) -> Resu
         causal=call.causal and not spelled_out, bias=bias, dropout_p=dropout_p, parallel=parallel
     )
     exchanged = parallel is not None and not torch.compiler.is_compiling()
-    if exchanged and shards is not None and shards.queries == shards.keys and not appended:
+    # Otherwise the op makes an exchange of its own, which also tells who will join backward.
+    if exchanged and shards and shards.alike and shards.queries == shards.keys and not appended:
         request = replaced(request, shard_sizes=shards.queries)
 
     if fused:
@@ -252,15 +262,15 @@ def _shards(
     needed: bool,
     agreed: dict[str, int],
 ) -> Lengths | None:
-    """Every rank's lengths, with the masks checked against their sums."""
+    """On one device or compiled: every rank's lengths, with the masks checked against them."""
     masks, heads = (call.attn_mask, call.padding), module.num_heads
     if call.parallel is None:
         scores = query.shape[0], heads, query.shape[1], key.shape[1]
         multihead_checks.mask_shapes(*masks, scores, batched)
         return Lengths([query.shape[1]], [key.shape[1]], key.shape[1])
-    if needed or not torch.compiler.is_compiling():
+    if needed:
         group = call.parallel.group_name
-        return multihead_shards.exchange(query, key, masks, heads, batched, agreed, group)
+        return multihead_shards.agree_in_graph(query, key, masks, heads, batched, agreed, group)
     # Compiled, the attention op exchanges the lengths itself, and checks the bias against them.
     if call.attn_mask is not None:
         queries, keys = call.attn_mask.shape[-2:]

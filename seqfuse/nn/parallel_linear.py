@@ -6,15 +6,16 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from seqfuse.comm import collectives
-from seqfuse.comm.agreement import raising_together
+from seqfuse.comm import agreement, collectives
+from seqfuse.comm.agreement import agree_once, raising_together
 from seqfuse.comm.group import Group, existing_group, rank_and_size
+from seqfuse.comm.joining import guarded
 from seqfuse.layout.rope import Device
 from seqfuse.layout.shards import chunk_sizes
 from seqfuse.nn.linear_base import LinearBase, Source
 from seqfuse.nn.sharded_parameters import Sharding
 from seqfuse.ops import checks
-from seqfuse.ops.linear_op import LinearPlan, gathered_sizes
+from seqfuse.ops.linear_op import LinearPlan, agree
 
 
 class ParallelLinear(LinearBase):
@@ -105,6 +106,17 @@ class ParallelLinear(LinearBase):
             return LinearPlan()
         return LinearPlan(collective, self.group_name, dim, sizes, self.chunks, self.ring, verify)
 
+    def _peers(self, exchanges: bool, shard_sizes: Sequence[int] | None) -> str | None:
+        """The group, if it awaits this rank in an exchange. A layer that `exchanges` nothing, and
+        is not told its sizes, has its settings compared on its first call."""
+        if len(self.feature_sizes) == 1:
+            return None
+        if not exchanges and shard_sizes is None and not self.weight.is_meta:
+            names = "in_features", "out_features", "sequence_dim", "chunks", "ring"
+            settings = {name: getattr(self, name) for name in (*names, self.ALL_FEATURES)}
+            agree_once(self, self.group_name, settings)
+        return self.group_name if exchanges or agreement.DEBUG else None
+
     def _checked_sizes(self, shard_sizes: Sequence[int]) -> tuple[int, ...]:
         sizes = collectives.checked_sizes(shard_sizes, len(self.feature_sizes), "shard_sizes")
         return checks.frozen(sizes) or ()
@@ -165,24 +177,26 @@ class ColumnParallelLinear(ParallelLinear):
         rank, ranks = rank_and_size(self.group_name)
         unknown = self.sequence_dim is not None and shard_sizes is None and ranks > 1
         exchanges = unknown and not torch.compiler.is_compiling()
-        with raising_together(self.group_name if exchanges else None):
+        with raising_together(self._peers(exchanges, shard_sizes)):
             x, weight = self._checked(x, self.in_features)
             dim = self._sequence_axis(x, shard_sizes)
-        if dim is None:
-            plan = self._plan("replicated")
-        elif exchanges:
-            plan = self._plan("gather", dim, gathered_sizes(x, dim, self.group_name))
-        elif shard_sizes is None:
-            plan = self._plan("gather", dim, (x.shape[dim],) * ranks, verify=True)
-        else:
-            sizes = self._checked_sizes(shard_sizes)
-            if sizes[rank] != x.shape[dim]:
+            sizes = None if shard_sizes is None else self._checked_sizes(shard_sizes)
+            if sizes is not None and dim is not None and sizes[rank] != x.shape[dim]:
                 raise ValueError(
                     f"shard_sizes {sizes} give rank {rank} a length of {sizes[rank]}, but x has "
                     f"{x.shape[dim]} along sequence_dim {dim}"
                 )
+        joins: Sequence[int] = ()
+        if dim is None:
+            plan = self._plan("replicated")
+        elif exchanges:
+            sizes, joins = agree(x, self._plan("gather", dim))
             plan = self._plan("gather", dim, sizes)
+        else:
+            plan = self._plan("gather", dim, sizes or (x.shape[dim],) * ranks, verify=sizes is None)
         y = self._linear(x, weight, bias, plan)
+        if joins and joins[rank]:  # otherwise this rank's backward sends nothing
+            y = guarded(y, joins)
         if self.gather_output and ranks > 1:
             layout = y.dim() - 1, self.feature_sizes, self.group_name
             y = collectives.GatherForward.apply(y, *layout, 1.0)
@@ -234,23 +248,21 @@ class RowParallelLinear(ParallelLinear):
     def project(self, x: Tensor, bias: Tensor | None, shard_sizes: Sequence[int] | None) -> Tensor:
         """`forward`, with the given bias."""
         ranks = len(self.feature_sizes)
-        x, weight = self._checked(
-            x, self.in_features if self.split_input else self.feature_sizes[0]
-        )
-        dim = self._sequence_axis(x, shard_sizes)
-        if dim is None:
-            plan = self._plan("all_reduce")
-        elif shard_sizes is None:
-            plan = self._plan("scatter", dim, chunk_sizes(x.shape[dim], ranks))
-        else:
-            sizes = self._checked_sizes(shard_sizes)
-            if sum(sizes) != x.shape[dim]:
+        features = self.in_features if self.split_input else self.feature_sizes[0]
+        with raising_together(self._peers(False, shard_sizes)):
+            x, weight = self._checked(x, features)
+            dim = self._sequence_axis(x, shard_sizes)
+            sizes = None if shard_sizes is None else self._checked_sizes(shard_sizes)
+            if sizes is not None and dim is not None and sum(sizes) != x.shape[dim]:
                 raise ValueError(
                     f"shard_sizes {sizes} must add up to {x.shape[dim]}, the length of x along "
                     f"sequence_dim {dim}"
                 )
-            plan = self._plan("scatter", dim, sizes)
+        if dim is None:
+            plan = self._plan("all_reduce")
+        else:
+            plan = self._plan("scatter", dim, sizes or chunk_sizes(x.shape[dim], ranks))
         if self.split_input and ranks > 1:
             layout = x.dim() - 1, self.feature_sizes, self.group_name
-            x = collectives.SplitForward.apply(x, *layout, 1.0)
+            x = collectives.split_forward(x, *layout, 1.0)
         return self._linear(x, weight, bias, plan)

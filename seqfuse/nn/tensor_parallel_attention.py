@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from seqfuse.comm import collectives
+from seqfuse.comm.agreement import agree_once
 from seqfuse.comm.group import Group, existing_group, rank_and_size
 from seqfuse.comm.heads_plan import heads_on_rank
 from seqfuse.nn import tensor_parallel_checks
@@ -77,6 +78,9 @@ class TensorParallelAttention(nn.Module):
             cross_attention_kwargs: `temb`, for a spatial norm. Any other must be None.
         """
         module = tensor_parallel_checks.supported(self.module, self._kinds)
+        if not module.to_q.weight.is_meta:
+            settings = {"heads": self.heads, "head size": self.head_dim, "chunks": self.chunks}
+            agree_once(self, self.group_name, settings)
         x, context, temb = hidden_states, encoder_hidden_states, cross_attention_kwargs.get("temb")
         tensor_parallel_checks.inputs(module, x, context, cross_attention_kwargs)
         if module.spatial_norm is not None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from seqfuse.comm.agreement import raising_together
+from seqfuse.comm.agreement import peers_of, raising_together
 from seqfuse.comm.group import SequenceParallel
 from seqfuse.comm.spread import Spread, is_dtensor
 from seqfuse.layout.rope import Rope
@@ -41,8 +41,8 @@ class Request(NamedTuple):
     @property
     def peers(self) -> str | None:
         """The group whose ranks will wait for this one's sizes, if any."""
-        if isinstance(self.parallel, SequenceParallel) and self.shard_sizes is None:
-            return self.parallel.group_name
+        if isinstance(self.parallel, SequenceParallel):
+            return peers_of(self.parallel.group_name, self.shard_sizes)
         return None
 
 
@@ -256,12 +256,14 @@ def _checked(
     learned = (*operands, request.q_norm_weight, request.k_norm_weight, bias)
     training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in learned)
     group = checks.sharding(parallel, request.shard_sizes, grid, front + back)
+    scale = None if request.scale is None else checks.number("scale", request.scale)
+    varying_scale = _varying(scale)
     options = Options(
         heads=heads,
         window=checks.frozen(request.window),
         shift=checks.frozen(request.shift),
         causal=request.causal,
-        scale=None if request.scale is None else checks.number("scale", request.scale),
+        scale=scale if varying_scale is None else None,
         norm_eps=checks.number("norm_eps", request.norm_eps, 0),
         halves=rope is not None and rope.pairs == "halves",
         packed=request.packed,
@@ -276,6 +278,7 @@ def _checked(
         save=training or torch.compiler.is_exporting(),
         front=front,
         back=back,
+        varying_scale=varying_scale,
     )
     extras = Extras(
         q_norm=request.q_norm_weight,
@@ -288,3 +291,15 @@ def _checked(
         seed=draw_seed(like.device) if dropout_p > 0 else None,
     )
     return extras, options
+
+
+def _varying(value: float | None) -> Tensor | None:
+    """`value` as a tensor, once the compiler has seen it change. It would recompile for each float
+    that it has to pass to an op."""
+    if value is None or not torch.compiler.is_dynamo_compiling():
+        return None
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    if has_static_value(value):
+        return None
+    return torch.ones((), dtype=torch.float64, device="cpu") * value

@@ -7,10 +7,10 @@ from torch import Tensor
 from seqfuse.layout.spec import SpecGrads, wide
 from seqfuse.ops import fakes, strategies
 from seqfuse.ops.backends.base import Attended, Cotangents
-from seqfuse.ops.call import Shapes, agree, by_token, prepare, sizes_as_tensor, sizes_from_tensor
+from seqfuse.ops.call import Shapes, agree, by_token, sizes_as_tensor, sizes_from_tensor
 from seqfuse.ops.library import AttentionOp, Outputs, Saved, Tensors
 from seqfuse.ops.options import Extras, Options
-from seqfuse.ops.strategies.base import Kept, extras_gradients
+from seqfuse.ops.strategies.base import Kept, Strategy, extras_gradients
 
 
 def _shapes(q: Tensor, key_shape: Tensors) -> Shapes:
@@ -22,9 +22,8 @@ def _forward(operands: Tensors, extras: Extras, options: Options) -> Outputs:
     q, k, v = operands
     shapes = _shapes(q, k.shape)
     sizes = agree({"q": q, "k": k, "v": v}, shapes, extras, options)
-    call = prepare(q, shapes, extras, options, sizes)
-    inputs = by_token(q, 2), by_token(k, 2), by_token(v, 2)
-    (out, lse), kept = strategies.of(call).attention(inputs)
+    with strategies.running(q, shapes, extras, options, sizes) as strategy:
+        (out, lse), kept = strategy.attention((by_token(q, 2), by_token(k, 2), by_token(v, 2)))
     kept = kept if options.save else Kept.new(q)
     return Outputs(out.view(q.shape), lse.view(q.shape[:-1]), *kept, sizes_as_tensor(sizes, q))
 
@@ -42,9 +41,14 @@ def _keep(operands: Tensors, outputs: Outputs, options: Options) -> tuple[Tensor
 
 
 def _backward(saved: Saved) -> Tensors:
+    dout, sizes = saved.cotangents[0], sizes_from_tensor(saved.outputs.sizes)
+    shapes = _shapes(dout, saved.key_shape)
+    with strategies.running(dout, shapes, saved.extras, saved.options, sizes, True) as strategy:
+        return _gradients(strategy, saved)
+
+
+def _gradients(strategy: Strategy, saved: Saved) -> Tensors:
     dout, dlse = saved.cotangents
-    sizes = sizes_from_tensor(saved.outputs.sizes)
-    call = prepare(dout, _shapes(dout, saved.key_shape), saved.extras, saved.options, sizes)
     local = None
     if saved.options.may_stay:
         q, k, v = (by_token(tensor, 2) for tensor in saved.operands)
@@ -53,10 +57,10 @@ def _backward(saved: Saved) -> Tensors:
     # Viewed only once they are filled, so that a backend can hand its own results over.
     shapes = dout.shape, saved.key_shape, saved.key_shape
     dq, dk, dv = (dout.new_empty((s[0], math.prod(s[1:-2]), *s[-2:])) for s in shapes)
-    sums = SpecGrads.zeros(call.spec, bias=saved.wanted[-1])
+    sums = SpecGrads.zeros(strategy.spec, bias=saved.wanted[-1])
     cotangents = Cotangents(by_token(dout, 2), None if dlse is None else by_token(dlse, 1))
     kept = Kept(saved.outputs.stash, saved.outputs.stats)
-    strategies.of(call).attention_backward(local, kept, cotangents, (dq, dk, dv), sums)
+    strategy.attention_backward(local, kept, cotangents, (dq, dk, dv), sums)
     grads = (grad.view(shape) for grad, shape in zip((dq, dk, dv), shapes, strict=True))
     return *grads, *extras_gradients(sums, saved.extras)
 

@@ -7,12 +7,12 @@ from torch import Tensor
 from seqfuse.layout.spec import SpecGrads
 from seqfuse.ops import fakes, strategies
 from seqfuse.ops.backends.base import Weights
-from seqfuse.ops.call import Shapes, agree, by_token, prepare, sizes_as_tensor, sizes_from_tensor
+from seqfuse.ops.call import Shapes, agree, by_token, sizes_as_tensor, sizes_from_tensor
 from seqfuse.ops.layer_gradients import bias_gradient, weight_gradient
 from seqfuse.ops.library import AttentionOp, Outputs, Saved, Tensors
 from seqfuse.ops.options import Extras, Options
 from seqfuse.ops.split_backward import Gradient, Later
-from seqfuse.ops.strategies.base import Kept, Projections, extras_gradients
+from seqfuse.ops.strategies.base import Kept, Projections, Strategy, extras_gradients
 
 
 def _shapes(x: Tensor, weights: Weights, options: Options) -> Shapes:
@@ -25,8 +25,8 @@ def _forward(operands: Tensors, extras: Extras, options: Options) -> Outputs:
     x, weights = operands[0], Weights(*operands[1:])
     shapes = _shapes(x, weights, options)
     sizes = agree({"x": x, **weights._asdict()}, shapes, extras, options)
-    call = prepare(x, shapes, extras, options, sizes)
-    y, kept = strategies.of(call).block(by_token(x, 1), weights)
+    with strategies.running(x, shapes, extras, options, sizes) as strategy:
+        y, kept = strategy.block(by_token(x, 1), weights)
     kept = kept if options.save else Kept.new(x)
     y = y.view(*x.shape[:-1], y.shape[-1])
     return Outputs(y, x.new_empty(0), *kept, sizes_as_tensor(sizes, x))
@@ -44,9 +44,14 @@ def _keep(operands: Tensors, outputs: Outputs, options: Options) -> tuple[Tensor
 
 def _backward(saved: Saved) -> Tensors:
     x, weights, options = saved.operands[0], Weights(*saved.operands[1:]), saved.options
-    shapes = _shapes(x, weights, options)
-    call = prepare(x, shapes, saved.extras, options, sizes_from_tensor(saved.outputs.sizes))
-    sums = SpecGrads.zeros(call.spec, bias=saved.wanted[-1])
+    shapes, sizes = _shapes(x, weights, options), sizes_from_tensor(saved.outputs.sizes)
+    with strategies.running(x, shapes, saved.extras, options, sizes, True) as strategy:
+        return _gradients(strategy, saved)
+
+
+def _gradients(strategy: Strategy, saved: Saved) -> Tensors:
+    x, weights = saved.operands[0], Weights(*saved.operands[1:])
+    sums = SpecGrads.zeros(strategy.spec, bias=saved.wanted[-1])
     dx = x.new_empty(x.shape) if saved.wanted[0] else None
     grads: list[Gradient] = [dx, None, None, None, None]
 
@@ -57,7 +62,7 @@ def _backward(saved: Saved) -> Tensors:
             if saved.wanted[index]:
                 grads[index] = gradient if saved.later and saved.later[index] else gradient()
 
-    strategies.of(call).block_backward(
+    strategy.block_backward(
         by_token(x, 1),
         weights,
         Kept(saved.outputs.stash, saved.outputs.stats),

@@ -4,20 +4,22 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from seqfuse.comm.agreement import exchange_sizes, raising_together, shape_around
+from seqfuse.comm.agreement import exchange_sizes, peers_of, raising_together, shape_around
 from seqfuse.comm.cost import Plan, plan_for
 from seqfuse.comm.geometry import Geometry
 from seqfuse.comm.group import by_name
 from seqfuse.comm.heads_plan import HeadsPlan
-from seqfuse.comm.links import link_for, link_setting
+from seqfuse.comm.links import link_for
 from seqfuse.comm.windows_plan import WindowsPlan
 from seqfuse.kernels.estimate import Work
 from seqfuse.kernels.tiles import length_bucket
 from seqfuse.kernels.tuning_file import Layer
+from seqfuse.layout.cache import cached
 from seqfuse.layout.groups import Groups, members, token_groups
 from seqfuse.layout.shards import Grid
 from seqfuse.layout.spec import Dropout, KeyRanges, Rotary, Spec
@@ -30,8 +32,13 @@ MOST_TOKENS = 2**31 - 1024  # rows are numbered in int32, up to the end of a til
 # These may differ between ranks. All other options must not.
 LOCAL_OPTIONS = ("backend", "save", "group")
 
-# Each rank's length of the queries, and of the keys.
-Sizes = tuple[tuple[int, ...], tuple[int, ...]]
+
+class Sizes(NamedTuple):
+    """What the exchange tells of each rank."""
+
+    queries: tuple[int, ...]
+    keys: tuple[int, ...]
+    joins: tuple[int, ...] = ()  # whether it can run backward
 
 
 @dataclass(frozen=True)
@@ -89,7 +96,7 @@ def agree(
     masked = "bias" if extras.bias is not None else "dropout_p" if options.dropout_p else None
     if options.group is not None and options.return_lse and options.save:  # it always travels
         masked = masked or "a gradient for the log-sum-exp"
-    peers = options.group if options.shard_sizes is None else None  # who awaits our sizes
+    peers = peers_of(options.group, options.shard_sizes)
     with raising_together(peers):
         if error := selection.obstacle(options.backend, like, shapes.head_dim, masked):
             raise error
@@ -109,12 +116,11 @@ def agree(
     if extras.key_lengths is not None and extras.key_lengths.device.type == "cpu":
         call["key_lengths"] = extras.key_lengths.tolist()
     call["replicated"] = call.pop("front"), call.pop("back")
-    call["SEQFUSE_LINK"] = link_setting()
     own = [
         grid[options.dim - 1] - sum(options.replicated) for grid in (shapes.grid, shapes.key_grid)
     ]
-    queries, keys = exchange_sizes(peers, own, call)
-    return queries, keys
+    sizes = Sizes(*exchange_sizes(peers, (*own, int(options.save)), call))
+    return sizes if options.shard_sizes is None else None
 
 
 def prepare(
@@ -123,12 +129,13 @@ def prepare(
     """Checks what depends on the global grid. That is the same on every rank, so all raise."""
     grid, key_grid = Grid(shapes.grid), Grid(shapes.key_grid)
     if options.group is not None:
-        sizes = sizes or (tuple(options.shard_sizes or ()),) * 2
-        grid = _whole(shapes.grid, options, sizes[0])
-        key_grid = _whole(shapes.key_grid, options, sizes[1])
+        given = tuple(options.shard_sizes or ())
+        sizes = sizes or Sizes(given, given)
+        grid = _whole(shapes.grid, options, sizes.queries)
+        key_grid = _whole(shapes.key_grid, options, sizes.keys)
         if any(options.replicated) and key_grid != grid:
             raise ValueError(
-                f"with replicated, k must have the shards of q {sizes[0]}, got {sizes[1]}"
+                f"with replicated, k must have the shards of q {sizes.queries}, got {sizes.keys}"
             )
     if shapes.samples * max(grid.tokens, key_grid.tokens) > MOST_TOKENS:
         raise ValueError(f"the input may have {MOST_TOKENS:,} tokens over all samples and ranks")
@@ -143,7 +150,8 @@ def prepare(
     rotary = key_ranges = None
     if extras.cos is not None and extras.sin is not None:
         target = (shapes.samples, *grid.shape, options.heads, extras.cos.shape[-1])
-        _check_broadcast("rope", extras.cos, target, "[B, *global grid, heads, R]")
+        hint = "" if options.group is None else f" (if the shards are of dim {options.dim})"
+        _check_broadcast("rope", extras.cos, target, f"[B, *global grid{hint}, heads, R]")
         rotary = Rotary.over(grid, extras.cos, extras.sin, options.halves)
     if extras.bias is not None:
         target = (shapes.samples, options.heads, grid.tokens, key_grid.tokens)
@@ -198,17 +206,22 @@ def prepare(
 
 
 def sizes_as_tensor(sizes: Sizes | None, like: Tensor) -> Tensor:
-    """Exchanged sizes are kept for backward, on the CPU so that reading them needs no sync."""
+    """Exchanged sizes are kept for backward, on the CPU so that reading them needs no sync.
+
+    Exported programs fix the shape at `[2, ranks]`, so a rank that will not join backward is
+    marked by inverting the bits of its first size.
+    """
     if sizes is None:
         return like.new_empty(0, dtype=torch.int64)
-    return torch.tensor(sizes, dtype=torch.int64, device="cpu")
+    marked = [n if joins else ~n for n, joins in zip(sizes.queries, sizes.joins, strict=True)]
+    return torch.tensor([marked, sizes.keys], dtype=torch.int64, device="cpu")
 
 
 def sizes_from_tensor(sizes: Tensor) -> Sizes | None:
     if sizes.numel() == 0:
         return None
-    queries, keys = sizes.tolist()
-    return tuple(queries), tuple(keys)
+    marked, keys = sizes.tolist()
+    return Sizes(tuple(max(n, ~n) for n in marked), tuple(keys), tuple(n >= 0 for n in marked))
 
 
 def by_token(tensor: Tensor, trailing: int) -> Tensor:
@@ -237,9 +250,14 @@ def _groups(
     Rope has a table of its own.
     """
     shuffled = not grid.row_major and not ordered
-    if shuffled and (window is None or len(members(grid, window, shift).sizes) == 1):
+    if shuffled and (window is None or _one_window(grid, window, shift)):
         return token_groups(Grid(grid.shape), None, None, device)
     return token_groups(grid, window, shift, device)
+
+
+@cached  # so that a repeated call does not keep `members`, four times the size of a row table
+def _one_window(grid: Grid, window: tuple[int, ...], shift: tuple[int, ...] | None) -> bool:
+    return len(members(grid, window, shift).sizes) == 1
 
 
 def _check_broadcast(name: str, tensor: Tensor, target: Sequence[int], meaning: str) -> None:

@@ -10,7 +10,7 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
-from seqfuse.comm.collectives import checked_sizes
+from seqfuse.comm.collectives import checked_sizes, fit_int64
 from seqfuse.comm.group import SequenceParallel, rank_and_size, team_size
 from seqfuse.comm.spread import is_dtensor
 from seqfuse.layout.rope import Rope
@@ -35,6 +35,7 @@ def positive_int(name: str, value: int) -> None:
         raise TypeError(f"{name} must be an int, got {value!r}")
     if value < 1:
         raise ValueError(f"{name} must be at least 1, got {value}")
+    fit_int64(name, [value])
 
 
 def head_size(name: str, width: int, num_heads: int) -> int:
@@ -53,7 +54,7 @@ def flag(name: str, value: bool) -> None:
 def number(name: str, value: float, low: float = -math.inf, high: float = math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, (int, float, torch.SymFloat, Real)):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    value = float(value)
+    value = math.inf if isinstance(value, int) and abs(value) > 1e308 else float(value)
     if not (low <= value <= high and -1e308 < value < 1e308):
         raise ValueError(f"{name} must be finite and within [{low}, {high}], got {value}")
     return value
@@ -137,6 +138,7 @@ def window(size: Sequence[int] | None, shift: Sequence[int] | None, axes: int | 
     for name, value in (("window", size), ("shift", size if shift is None else shift)):
         if not isinstance(value, (list, tuple)) or not all(is_int(entry) for entry in value):
             raise TypeError(f"{name} must be a tuple of ints, one per grid axis, got {value!r}")
+        fit_int64(name, value)
         wanted = len(size) if axes is None else axes
         if len(value) != wanted or not value:
             raise ValueError(
@@ -170,6 +172,7 @@ def bias(value: Tensor, like: Tensor) -> Tensor:
 def lengths(name: str, value: Tensor | Sequence[int], like: Tensor) -> Tensor:
     """One integer per sample of `like`, as a tensor. The op checks the values."""
     if isinstance(value, (list, tuple)) and all(is_int(entry) for entry in value):
+        fit_int64(name, value)
         value = torch.tensor(value, dtype=torch.int64, device="cpu")
     if not isinstance(value, Tensor) or value.dtype not in INTEGERS:
         got = value.dtype if isinstance(value, Tensor) else repr(value)

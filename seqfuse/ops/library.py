@@ -7,6 +7,7 @@ Under `mode="reduce-overhead"` Inductor records ops in CUDA graphs, unless they 
 holds for all calls, so each op has two overloads: `default` is tagged, and `recordable` is not.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -77,16 +78,17 @@ class AttentionOp:
         def run_forward(*arguments: Any) -> tuple[Tensor, ...]:
             with without_autocast(arguments[0]):
                 # Detached, since autograd forbids changing a view that was made inside an op.
-                return tuple(t.detach() for t in forward(*self._unflatten(arguments)))
+                inputs, extras, options = self._unflatten(arguments)
+                return tuple(t.detach() for t in forward(inputs, extras, options.with_scale_read()))
 
         def run_backward(*arguments: Any) -> tuple[Tensor, ...]:
             with without_autocast(arguments[0]):
-                return self._gradients(backward, arguments)
+                return self._gradients(_with_scale_read(backward), arguments)
 
         self.run_forward, self.run_backward = run_forward, run_backward
         names = ["dsecond", *(operand.split()[1] for operand in operands), *Outputs._fields]
         saved = ", ".join(f"Tensor? {name}" for name in names)
-        required = shared.replace("=0", "")  # defaults serve programs exported without them
+        required = re.sub(r"=\w+", "", shared)  # defaults serve programs exported without them
         for overload, tags in (("", (torch.Tag.cudagraph_unsafe,)), (".recordable", ())):
             forward_op = torch.library.custom_op(
                 f"seqfuse::{name}{overload}",
@@ -206,12 +208,16 @@ class _Function(torch.autograd.Function):
 def _recordable(extras: Extras, options: Options) -> bool:
     """Whether replaying the call's launches repeats it, whatever values its tensors have by then.
 
-    Not if it talks to other ranks, or if the host reads the key lengths: it does for those on
-    the CPU, and `flash` does for all.
+    Not if it talks to other ranks, or if the host reads a varying scale or the key lengths: it
+    does for those on the CPU, and `flash` does for all.
     """
     lengths = extras.key_lengths
     reads_lengths = lengths is not None and (lengths.is_cpu or options.backend == "flash")
-    return options.group is None and not reads_lengths
+    return options.group is None and not reads_lengths and options.varying_scale is None
+
+
+def _with_scale_read(backward: Backward) -> Backward:
+    return lambda saved: backward(saved._replace(options=saved.options.with_scale_read()))
 
 
 def _with_extras(gradient_like: Backward) -> Backward:

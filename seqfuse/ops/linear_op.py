@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from seqfuse.comm import agreement
 from seqfuse.comm.agreement import exchange_sizes, shape_around
 from seqfuse.comm.group import WORLD, rank_and_size
-from seqfuse.comm.links import link_setting
+from seqfuse.comm.in_step import in_step
+from seqfuse.comm.joining import learning
 from seqfuse.comm.ordering import keep_in_order
 from seqfuse.derivatives import backward_only, no_second_derivative, transformed
 from seqfuse.ops.autocast import without_autocast
@@ -43,6 +45,10 @@ class LinearPlan(NamedTuple):
     ring: bool = False  # in forward
     verify: bool = False  # that the ranks' inputs have one shape
     keep: bool = True  # the gathered input, for a parameter's gradient
+
+    @property
+    def peers(self) -> str | None:
+        return None if self.collective == "local" else self.group
 
     def reversed(self) -> "LinearPlan":
         return LinearPlan(ADJOINT[self.collective], self.group, self.dim, self.sizes, self.chunks)
@@ -77,13 +83,18 @@ def linear(
     return apply(x, weight, bias, *plan, [deferred])[0]
 
 
-def gathered_sizes(x: Tensor, dim: int, group: str, equal: bool = False) -> tuple[int, ...]:
-    """Every rank's length along `dim`. All raise if their inputs differ in anything else."""
-    call = {"sequence_dim": dim, "the shape of x": shape_around(x.shape, dim), "dtype": x.dtype}
-    call["SEQFUSE_LINK"] = link_setting()  # it decides the chunks
-    if equal:
-        call["the length of x (compiled, uneven shards need shard_sizes)"] = x.shape[dim]
-    return exchange_sizes(group, [x.shape[dim]], call)[0]
+def agree(x: Tensor, plan: LinearPlan) -> list[tuple[int, ...]]:
+    """Every rank's length along the sequence, and whether it will send x's gradient.
+
+    All raise if their plans differ, or their inputs in anything but a shard's length.
+    """
+    sharded = plan.dim if plan.collective == "gather" else -1
+    call = {"sequence_dim": plan.dim, "the shape of x": shape_around(x.shape, sharded)}
+    call |= {"dtype": x.dtype, "chunks": plan.chunks, "ring": plan.ring, "layer": plan.collective}
+    if plan.verify:
+        call["the length of x (compiled, uneven shards need shard_sizes)"] = x.shape[plan.dim]
+    call["shard_sizes"] = plan.sizes and list(plan.sizes)
+    return exchange_sizes(plan.group, (x.shape[plan.dim], learning([x])), call)
 
 
 def _outputs(x: Tensor, features: int, plan: LinearPlan) -> tuple[Tensor, Tensor]:
@@ -130,9 +141,9 @@ def _run_forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, *fields: Any
 ) -> tuple[Tensor, Tensor]:
     plan = LinearPlan(*fields)
-    if plan.verify:
-        gathered_sizes(x, plan.dim, plan.group, equal=True)
-    with without_autocast(x):
+    if plan.verify or (agreement.DEBUG and plan.peers is not None):
+        agree(x, plan)
+    with in_step(plan.peers), without_autocast(x):
         return _product(x, Affine(weight, bias), plan)
 
 
@@ -152,7 +163,7 @@ def _run_backward(
             dbias = bias_gradient(rows)
 
     hides = wanted[0] and plan.collective in ("scatter", "all_reduce")
-    with without_autocast(dy):
+    with in_step(plan.peers), without_autocast(dy):
         if wanted[0]:
             dx, whole = _product(dy, Affine(weight.T, None), plan, parameters if hides else None)
         elif plan.collective == "gather":

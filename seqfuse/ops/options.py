@@ -38,6 +38,12 @@ class Options(NamedTuple):
     save: bool  # whether backward may follow
     front: int = 0  # tokens that every rank holds before its shard
     back: int = 0
+    varying_scale: Tensor | None = None  # on the CPU; `scale`, in a graph for all its values
+
+    def with_scale_read(self) -> "Options":
+        if self.varying_scale is None:
+            return self
+        return self._replace(scale=self.varying_scale.item(), varying_scale=None)
 
     @property
     def replicated(self) -> tuple[int, int]:
@@ -57,5 +63,5 @@ OPTIONS_SCHEMA = (
     "int heads, SymInt[]? window, SymInt[]? shift, bool causal, float? scale, float norm_eps, "
     "bool halves, bool packed, float dropout_p, bool return_lse, str? group, int dim, "
     "str strategy, int? chunks, SymInt[]? shard_sizes, str backend, bool save, "
-    "SymInt front=0, SymInt back=0"
+    "SymInt front=0, SymInt back=0, Tensor? varying_scale=None"
 )

@@ -222,3 +222,29 @@ def test_opcheck():
 @pytest.mark.parametrize(("strategy", "sizes"), [("auto", None), ("heads", (3, 3))])
 def test_opcheck_on_shards(strategy, sizes):
     on_ranks(2, opcheck, seqfuse.SequenceParallel(strategy=strategy), sizes)
+
+
+@pytest.mark.parametrize("attend", [seqfuse.attention, seqfuse.scaled_dot_product_attention])
+def test_a_new_scale_is_no_new_graph(attend):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+
+    def call(q, scale):
+        return attend(q, q, q, scale=scale)
+
+    compiled = torch.compile(call, fullgraph=True, backend=counter)
+    q = torch.randn(2, 5, 2, 8, device=DEVICE, requires_grad=True)
+    for scale in (0.1, 0.2, 0.3, -0.5, 0.7):
+        outputs = compiled(q, scale), call(q, scale)
+        torch.testing.assert_close(*((y, *torch.autograd.grad(y.sum(), q)) for y in outputs))
+    assert counter.frame_count == 2  # the first value, and all others
+
+
+def test_a_backend_is_chosen_inside_a_graph():
+    def call(q):
+        with seqfuse.use_backend("torch"):
+            return seqfuse.attention(q, q, q)
+
+    q = torch.randn(2, 5, 2, 8, device=DEVICE)
+    with seqfuse.use_backend("fused"):
+        assert torch.equal(torch.compile(call, fullgraph=True, backend="eager")(q), call(q))

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 
 import seqfuse
 from seqfuse import Rope, SequenceParallel
+from seqfuse.ops.backends import selection
 from tests.support import DEVICE, environment
 from tests.support.cases import Case, check_block
 from tests.support.ranks import on_ranks
@@ -204,3 +206,13 @@ def module_fault(hooked):
 @pytest.mark.parametrize("hooked", [False, True])
 def test_a_modules_fault_raises_on_all(hooked):
     on_ranks(2, module_fault, hooked)
+
+
+def test_the_default_backend_is_back_after_overlapping_blocks_in_two_threads():
+    default, first, second = selection.requested(), *map(seqfuse.use_backend, ("torch", "fused"))
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(first.__enter__).result()
+        with second:
+            thread.submit(first.__exit__, None, None, None).result()
+            assert selection.requested() == "fused"
+    assert selection.requested() == default

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from seqfuse.comm.agreement import exchange_sizes, raising_together, shape_around
 from seqfuse.comm.group import SequenceParallel, rank_and_size
+from seqfuse.comm.joining import learning
 from seqfuse.compat.opensora.communication import current_parallel
 from seqfuse.compat.opensora.positions import Positions, positions
 from seqfuse.compat.opensora.rotary import Revision, embedding_behind, exact_frequencies
@@ -97,9 +98,9 @@ class Attention(nn.Module):
         sizes: tuple[int, ...] = (x.shape[1],)
         rank = 0
         if request.parallel is not None:
-            sizes, frames = self._shards(x, scale, frame, frames, request)
+            sizes, frames, alike = self._shards(x, scale, frame, frames, request)
             rank = rank_and_size(request.parallel.group_name)[0]
-            if not torch.compiler.is_compiling():  # compiled, the op checks that they are equal
+            if alike:  # otherwise the op makes an exchange of its own
                 request = replaced(request, shard_sizes=sizes)
 
         tokens, rotate = x, None
@@ -160,12 +161,15 @@ class Attention(nn.Module):
         frame: tuple[int, int] | None,
         frames: int,
         request: api.Request,
-    ) -> tuple[tuple[int, ...], int]:
-        """Every rank's length along axis 1, and T. Positions need them before the op runs."""
+    ) -> tuple[tuple[int, ...], int, bool]:
+        """Every rank's length along axis 1, T, and whether all are known to learn the same tensors.
+
+        Positions need them before the op runs. Compiled, the lengths are taken to be equal.
+        """
         assert request.parallel is not None
         group = request.parallel.group_name
         if torch.compiler.is_compiling():
-            return (x.shape[1],) * rank_and_size(group)[1], frames
+            return (x.shape[1],) * rank_and_size(group)[1], frames, False
         call = {
             "the shape of x": shape_around(x.shape, 1),
             "the dtype of x": x.dtype,
@@ -180,13 +184,15 @@ class Attention(nn.Module):
             "attn_drop": request.dropout_p,
             "rope": self.rope,
             "the path (fused, or calling its children)": self._fused(),
+            **request.parallel.settings,
         }
-        sizes, all_frames = exchange_sizes(group, (x.shape[1], frames), call)
+        learns = learning([x, *self.parameters()])
+        sizes, all_frames, learned = exchange_sizes(group, (x.shape[1], frames, learns), call)
         if len(set(all_frames) - {0}) > 1:
             raise ValueError(
                 f"ranks disagree on N / (H·W), where H is the local height: {all_frames}"
             )
-        return sizes, max(*all_frames, 1)
+        return sizes, max(*all_frames, 1), len(set(learned)) == 1
 
     def _fused(self) -> bool:
         return fusable(Children(self.qkv, self.q_norm, self.k_norm, self.proj))

@@ -36,7 +36,7 @@ def split_forward_gather_backward(
     dim, ranks = collectives.checked_axis(input_, dim), rank_and_size(group)[1]
     sizes = (_equal_part(input_, dim, ranks),) * ranks
     factor = _factor(grad_scale, ranks)
-    shard: Tensor = collectives.SplitForward.apply(input_, dim, sizes, group, factor)
+    shard: Tensor = collectives.split_forward(input_, dim, sizes, group, factor)
     return shard
 
 

@@ -24,15 +24,25 @@ SHORT_GROUP = 128
 # Beyond this many keys, dense attention is bound by the matrix units, where cuDNN is ahead.
 LONG_GROUP = 2048
 
-# A plain global, because Dynamo guards on one and cannot trace a ContextVar.
-_requested = os.environ.get("SEQFUSE_BACKEND") or "auto"
+
+class _Choice:
+    """One block's backend. Two are equal only if they are the same block."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+# The default, then the open blocks of all threads. A plain global, because Dynamo guards on one
+# and cannot trace a ContextVar.
+_choices = [_Choice(os.environ.get("SEQFUSE_BACKEND") or "auto")]
 
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
     """Run the calls inside the block, and later their backward, on the backend `name`.
 
-    The choice holds for the whole process. `SEQFUSE_BACKEND` sets the default.
+    The choice holds for the whole process: of the blocks that are open in any thread, the latest
+    counts. `SEQFUSE_BACKEND` sets the default.
 
     Args:
         name: `"fused"` (projections and attention in Triton), `"triton"` (attention in Triton),
@@ -44,20 +54,21 @@ def use_backend(name: str) -> Iterator[None]:
         ...     requested()
         'torch'
     """
-    global _requested
     if name not in NAMES:
         raise ValueError(f"name must be one of the backends {NAMES}, got {name!r}")
-    before, _requested = _requested, name
+    choice = _Choice(name)
+    _choices.append(choice)
     try:
         yield
     finally:
-        _requested = before
+        _choices.remove(choice)
 
 
 def requested() -> str:
-    if _requested not in NAMES:
-        raise ValueError(f"SEQFUSE_BACKEND must be one of {NAMES}, got {_requested!r}")
-    return _requested
+    name = _choices[-1].name
+    if name not in NAMES:
+        raise ValueError(f"SEQFUSE_BACKEND must be one of {NAMES}, got {name!r}")
+    return name
 
 
 def obstacle(name: str, like: Tensor, head_dim: int, masked: str | None) -> Exception | None:
