@@ -79,5 +79,5 @@ lint: .venv/dev
 
 .venv-oldest/ready: pyproject.toml constraints-oldest.txt
 	$(PYTHON) -m venv .venv-oldest
-	$(OLDEST)/pip install -q -c constraints-oldest.txt -e . pytest pytest-xdist safetensors
+	$(OLDEST)/pip install -q -c constraints-oldest.txt -e . diffusers pytest pytest-xdist safetensors
 	touch $@

@@ -43,7 +43,7 @@ def keep_in_order(op: Any, when: Callable[[Mapping[str, Any]], bool] = lambda _:
         tracer = _compiling_tracer()
         if tracer is None or not when(dict(zip(names, arguments, strict=False))):
             return op._op_dk(AUTOGRAD, *arguments)
-        last = next(reversed(tracer.graph.nodes), None)
+        last = next(iter(reversed(tracer.graph.nodes)), None)
         results = op._op_dk(AUTOGRAD, *arguments)
         # There is no new node while a checkpoint replays its results.
         for node in [node for node in _nodes_after(tracer.graph, last) if node.target is op]:

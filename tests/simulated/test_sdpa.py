@@ -10,6 +10,7 @@ from torch.nn.attention import sdpa_kernel
 
 import seqfuse
 from seqfuse.ops.backends import sdpa, selection
+from tests.support import ranks
 from tests.support.cases import Case, check_attention, check_block
 from tests.support.gpu_stand_in import Gpu, simulated_gpu, without_gpu
 from tests.support.ranks import on_ranks
@@ -82,6 +83,7 @@ def without_aligning():
 
 def test_the_stand_in_notices_a_misaligned_log_sum_exp():
     on_ranks(2, without_aligning)
+    ranks.close()  # a call failed halfway, so these ranks refuse all later ones
 
 
 @contextlib.contextmanager
