@@ -58,6 +58,11 @@ def keep_in_order(op: Any, when: Callable[[Mapping[str, Any]], bool] = lambda _:
     op.py_impl(AUTOGRAD)(trace)
 
 
+def has_backward(graph: Graph) -> bool:
+    """Whether `graph`, which is being traced, will hold a backward too."""
+    return bool(_cotangent(graph))
+
+
 def memory_budget(node: Node) -> float:
     """The share of its activations that the compiler may keep, in the graph of `node`."""
     from torch._functorch import config

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy
 
-from seqfuse.comm.ordering import memory_budget
+from seqfuse.comm.ordering import has_backward, memory_budget
 from seqfuse.layout.dropout import new_seed
 
 
@@ -38,7 +38,7 @@ def _draw_and_mark(like: Tensor) -> Tensor:
 def _policy(node: torch.fx.Node) -> CheckpointPolicy:
     """A budget of 0 keeps nothing, however it is marked. A random node that is marked to be
     computed again, though, gets the generator's earlier state."""
-    keeps = memory_budget(node) > 0
+    keeps = memory_budget(node) > 0 or not has_backward(node.graph)
     return CheckpointPolicy.MUST_SAVE if keeps else CheckpointPolicy.MUST_RECOMPUTE
 
 

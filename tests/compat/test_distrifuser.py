@@ -138,6 +138,7 @@ def with_pytorch():
     assert_close(results[0], torch.where(results[1] == 0, bias, results[1] - bias))
 
     chunked = TensorParallelAttention(attention(), chunks=3)
+    chunked(**x)  # the first call also compares the ranks' settings
     with counted() as work:
         chunked(**x)
     assert len(work.sent) == 2 * 3

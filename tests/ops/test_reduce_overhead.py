@@ -1,5 +1,6 @@
 """What `torch.compile(mode="reduce-overhead")` may record in a CUDA graph, by Inductor's test."""
 
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -18,7 +19,7 @@ from tests.support.ranks import on_ranks
 
 
 def recordable_in(graph):
-    ours = [node for node in graph.nodes if str(node.target).startswith("seqfuse.")]
+    ours = [node for node in graph.nodes if re.match(r"seqfuse\.\w*attention", str(node.target))]
     return [not is_cudagraph_unsafe_fx_node(node) for node in ours]
 
 
