@@ -96,6 +96,11 @@ class _Call:
         for node in (self.node, *self.node.users):
             node.meta["recompute"] = policy
 
+    def keep_out_of_backward_if_saved(self) -> None:
+        """The default partitioner would copy the call into backward too, for its side effect."""
+        saved = self.node.meta["recompute"] is SAVE and memory_budget(self.node) > 0
+        self.node.meta["partitioner_tag"] = "must_be_in_forward" if saved else "is_forward"
+
 
 @dataclass
 class _Chain:
@@ -114,6 +119,8 @@ class _Chain:
             running: Any = torch._C._current_autograd_node()
             if running is not None and (own := running.metadata.pop("seqfuse", None)) is not None:
                 self._recompute(own)
+            for earlier_call in self.forward:  # tracing backward began by resetting their tags
+                earlier_call.keep_out_of_backward_if_saved()
             return
         call.wait_for([other.ticket for other in self.forward[-1:]] or _decoy(call))
         call.mark(SAVE)

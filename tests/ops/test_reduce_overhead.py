@@ -1,6 +1,5 @@
 """What `torch.compile(mode="reduce-overhead")` may record in a CUDA graph, by Inductor's test."""
 
-import re
 from pathlib import Path
 from unittest import mock
 
@@ -19,7 +18,7 @@ from tests.support.ranks import on_ranks
 
 
 def recordable_in(graph):
-    ours = [node for node in graph.nodes if re.match(r"seqfuse\.\w*attention", str(node.target))]
+    ours = [node for node in graph.nodes if str(node.target).startswith("seqfuse.")]
     return [not is_cudagraph_unsafe_fx_node(node) for node in ours]
 
 
