@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 from bench import miscompiles, sass
 
 if TYPE_CHECKING:
-    from seqfuse.kernels.offline import Binary, MachineCode
+    from seqfuse.kernels.runtime.offline import Binary, MachineCode
 
 ARCHITECTURES = ("sm_80", "sm_86", "sm_90", "sm_100")
 MATRIX_INSTRUCTIONS = ("HGMMA", "UTCHMMA", "HMMA")
@@ -94,7 +94,7 @@ def row(code: "MachineCode") -> str:
 
 def audit(binary: "Binary", arch: str, dtype: str) -> tuple[str, list[str]]:
     """A kernel's row of the table, and what is wrong with it."""
-    from seqfuse.kernels.offline import disassemble
+    from seqfuse.kernels.runtime.offline import disassemble
 
     code = disassemble(binary)
     if arch != "sm_90":

@@ -27,7 +27,7 @@ class Contender:
 def on_backend(name: str, problem: Problem) -> Contender:
     if name != "torch":
         _refuse_the_interpreter(name, problem.device)
-    if error := selection.obstacle(name, problem.x, problem.workload.head_dim, None):
+    if error := selection.unsupported_reason(name, problem.x, problem.workload.head_dim):
         raise Unavailable(str(error))
 
     def layer(x: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ def on_backend(name: str, problem: Problem) -> Contender:
 
 def _refuse_the_interpreter(name: str, device: torch.device) -> None:
     if device.type == "cuda":
-        from seqfuse.kernels.language import INTERPRETED
+        from seqfuse.kernels.device.language import INTERPRETED
 
         if INTERPRETED:
             raise Unavailable("TRITON_INTERPRET is set, and the interpreter is never timed")

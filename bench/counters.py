@@ -22,8 +22,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import seqfuse
 from bench.launches import backward, meta, real_ops_on_meta
 from seqfuse.comm import executor
-from seqfuse.kernels import launch
-from seqfuse.kernels.offline import Compiler, compiling
+from seqfuse.kernels.runtime import launch
+from seqfuse.kernels.runtime.offline import Compiler, compiling
 from tests import ptxrun
 
 WIDTH, HEADS, HEAD_DIM, DTYPE = 1152, 16, 72, torch.bfloat16

@@ -11,12 +11,13 @@ import torch
 
 import seqfuse
 from bench.workloads import FULL_SIZE, Workload
-from seqfuse.kernels import linear
 from seqfuse.layout.groups import equal_groups
+from seqfuse.layout.patterns import Walk
 from seqfuse.layout.spec import Dropout, Rotary, Spec, SpecGrads
 from seqfuse.ops import attention_op, block_op
 from seqfuse.ops.backends.base import Cotangents, RunningSoftmax, new_attended
-from seqfuse.ops.backends.triton_backends import TritonBackend
+from seqfuse.ops.backends.triton_backends import FusedBackend, TritonBackend
+from seqfuse.ops.projections import Linear
 
 Call = Callable[[torch.dtype], None]
 
@@ -76,9 +77,10 @@ def head_shard(dtype: torch.dtype) -> None:
     """What one of 8 ranks launches under `heads`, in 2 chunks: one head, so rows of 216."""
     rows, packed = meta(5400, 1152, dtype=dtype, grad=False), meta(43200, 1, 3, 1, 72, dtype=dtype)
     weight, bias = meta(1728, 1152, dtype=dtype, grad=False), meta(1728, dtype=dtype, grad=False)
-    linear.linear(rows, weight, bias, rows.new_empty(8, 5400, 216))
-    linear.linear(rows, weight[:1152, :576].T, None, rows.new_empty(8, 5400, 72))
-    linear.linear(rows[:, 576:], weight[:1152, 576:], None, rows.new_empty(1, 5400, 1152), add=True)
+    project = FusedBackend().project
+    project(rows, Linear(weight, bias), rows.new_empty(8, 5400, 216))
+    project(rows, Linear(weight[:1152, :576].T), rows.new_empty(8, 5400, 72))
+    project(rows[:, 576:], Linear(weight[:1152, 576:]), rows.new_empty(1, 5400, 1152), add=True)
     q, k, v = packed.transpose(0, 1).unbind(2)
     with seqfuse.use_backend("triton"):
         backward(seqfuse.attention(q, k, v, return_lse=False))  # type: ignore[arg-type]
@@ -90,7 +92,7 @@ def ring_step(dtype: torch.dtype) -> None:
     entries, weight = (meta(n, dtype=t, grad=False) for n, t in ((4096, torch.int32), (72, dtype)))
     groups, dropout = equal_groups(1, 4096), Dropout(0.1, entries[:2], 3, entries, 4099)
     backend, result = TritonBackend(), new_attended(q, q.shape)
-    spec = Spec(groups, groups, 0.1, dropout=dropout, partial=True)
+    spec = Spec(Walk(groups, groups), 0.1, frozenset({"dropout_p"}), dropout=dropout, partial=True)
     backend.attend((q, k, v), result, spec)
     backend.merge(RunningSoftmax(q.float(), result.lse, result.lse), result, None)
     backend.attend_backward((q, k, v), result, Cotangents(dout), (dq, dk, dv), spec, SpecGrads())

@@ -23,7 +23,7 @@ from bench.overlap.timing import COMPUTE, TRANSFER_OVER_COMPUTE
 from bench.overlap.transports import without_transfer
 from bench.problem import TOLERANCE
 from bench.record import Json
-from seqfuse.ops.zero_bubble import backward_b, backward_w
+from seqfuse.zero_bubble.passes import backward_b, backward_w
 
 OURS, SERIAL, PYTORCH = "seqfuse", "chunks=1", "PyTorch"
 TARGETS = {SERIAL: 1.2, PYTORCH: 1.4}

@@ -17,10 +17,10 @@ import torch
 from triton.runtime.cache import triton_key
 
 from bench.launches import Call, real_ops_on_meta
-from seqfuse.kernels.launch import launch
-from seqfuse.kernels.offline import Binary, Compiler, compiling
-from seqfuse.kernels.specialisation import signature
-from seqfuse.kernels.tiles import Tile
+from seqfuse.kernels.runtime.launch import Launch
+from seqfuse.kernels.runtime.offline import Binary, Compiler, compiling
+from seqfuse.kernels.runtime.specialisation import signature
+from seqfuse.kernels.runtime.tiles import Tile
 
 
 class Precompiled(NamedTuple):
@@ -28,23 +28,16 @@ class Precompiled(NamedTuple):
     unfinished: int  # distinct launches that the deadline cut off
 
 
-class _Launch(NamedTuple):
-    kernel: Any
-    tile: Tile
-    programs: int
-    arguments: tuple[Any, ...]
-
-
 class _Listing(Compiler):
     """Keeps one launch of each specialisation, and compiles nothing."""
 
     def __init__(self, arch: int) -> None:
         super().__init__(arch)
-        self.distinct: dict[Hashable, _Launch] = {}
+        self.distinct: dict[Hashable, Launch] = {}
 
     def run(self, kernel: Any, tile: Tile, programs: int, arguments: tuple[Any, ...]) -> None:
         key = signature(kernel, tile, arguments)
-        self.distinct.setdefault(key, _Launch(kernel, tile, programs, arguments))
+        self.distinct.setdefault(key, Launch(kernel, tile, programs, arguments))
 
 
 def precompile(
@@ -60,7 +53,7 @@ def precompile(
     raises. At `deadline`, a value of `time.monotonic()`, the workers stop and what they have
     finished is returned.
     """
-    launches: dict[Hashable, _Launch] = {}
+    launches: dict[Hashable, Launch] = {}
     keys: dict[str, list[Hashable]] = {}
     for name, call in calls.items():
         listing = _Listing(arch)
@@ -95,10 +88,10 @@ def _passed(deadline: float | None) -> bool:
     return deadline is not None and time.monotonic() >= deadline
 
 
-_worker_launches: list[_Launch] = []
+_worker_launches: list[Launch] = []
 
 
-def _start_worker(launches: list[_Launch], deadline: float | None) -> None:
+def _start_worker(launches: list[Launch], deadline: float | None) -> None:
     _worker_launches[:] = launches
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     _exit_at(deadline)
@@ -114,14 +107,14 @@ def _exit_at(deadline: float | None, at_least: float = 1e-6) -> None:
 
 
 def _compile(index: int, arch: int, deadline: float | None) -> Binary:
-    kernel, tile, programs, arguments = _worker_launches[index]
+    launch = _worker_launches[index]
     _exit_at(deadline)
     try:
         with compiling(Compiler(arch)) as binaries:
-            launch(kernel, tile, programs, *arguments)
+            launch.run()
         return binaries[0]
     except Exception as error:  # not all of Triton's errors can be unpickled
-        raise RuntimeError(f"{kernel.__name__} with {tile}: {error}") from error
+        raise RuntimeError(f"{launch.kernel.__name__} with {launch.tile}: {error}") from error
     finally:
         # The pool would wait for ever for the rest of a result that was cut off.
         _exit_at(deadline, at_least=2)

@@ -13,9 +13,9 @@ from bench.gpu_report.folder import RESULTS, SUMMARY, TUNING
 from bench.gpu_report.jobs import ROOT
 from bench.gpu_report.suite import CHECKS, describe
 from bench.record import Json
-from seqfuse.kernels import tuning_file
+from seqfuse.kernels.runtime import tuning_file
 
-TABLE, PAGE = ROOT / "seqfuse/kernels/tuned.json", ROOT / "docs/performance.md"
+TABLE, PAGE = ROOT / "seqfuse/kernels/runtime/tuned.json", ROOT / "docs/performance.md"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -65,7 +65,7 @@ def _rank(rank: int, folder: Path, device: torch.device) -> None:
     like = torch.empty(0, dtype=DTYPE, device=device)
     rows: list[Json] = []
     for backend in selection.NAMES:
-        if error := selection.obstacle(backend, like, HEAD_DIM, None):
+        if error := selection.unsupported_reason(backend, like, HEAD_DIM):
             rows.append({"backend": backend, "reason": str(error)})
             continue
         for pattern in PATTERNS:

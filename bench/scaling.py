@@ -150,7 +150,7 @@ def _overhead(device: torch.device, repeats: int) -> Iterator[Json]:
 
 def _without_launches(device: torch.device, repeats: int) -> Iterator[Json]:
     """Our own Python on the `fused` backend, up to the point where Triton would take over."""
-    from seqfuse.kernels.launch import Launcher
+    from seqfuse.kernels.runtime.launch import Launcher
 
     layer, rope = TINY.layer(device, torch.float32), TINY.tables(device)
     x = torch.zeros(TINY.shape, requires_grad=True)

@@ -15,8 +15,8 @@ import torch
 import seqfuse
 from bench import arguments, measure, record
 from bench.workloads import FULL_SIZE, Workload
-from seqfuse.kernels import tuning_file
-from seqfuse.kernels.autotune import Timer
+from seqfuse.kernels.runtime import tuning_file
+from seqfuse.kernels.runtime.autotune import Timer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -154,7 +154,7 @@ def main() -> int:
         torch.cuda.set_device(device)
     else:
         os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
-    from seqfuse.kernels.launch import recording
+    from seqfuse.kernels.runtime.launch import recording
 
     os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")  # or exchanges queue behind compute
     dist.init_process_group("nccl" if on_gpus else "gloo")

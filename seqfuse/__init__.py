@@ -7,6 +7,7 @@ from seqfuse.layout.rope import Rope
 from seqfuse.nn.conversion import convert
 from seqfuse.ops.api import attention, attention_block
 from seqfuse.ops.backends.selection import use_backend
+from seqfuse.ops.explanation import explain
 from seqfuse.ops.scaled_dot_product import scaled_dot_product_attention
 from seqfuse.tools.tuning import tune
 
@@ -18,6 +19,7 @@ __all__ = [
     "attention",
     "attention_block",
     "convert",
+    "explain",
     "gather",
     "integrations",
     "nn",

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 
 import seqfuse
-from seqfuse.comm.geometry import Geometry
 from seqfuse.comm.links import LINKS, parse_link
-from seqfuse.ops import checks
+from seqfuse.comm.plans.geometry import Geometry
+from seqfuse.core import checks
+from seqfuse.layout.patterns import Windows
+from seqfuse.ops import attention_checks
 from seqfuse.tools import check, planning
 
 DTYPES = ("bfloat16", "float16", "float32")
@@ -85,7 +87,7 @@ def _check_sizes(args: argparse.Namespace, largest: dict[str, int]) -> None:
         if size > limit:
             raise ValueError(f"{name} may be up to {limit:,}, got {size:,}")
     checks.head_size("--dim", args.dim, args.heads)
-    checks.window(args.window, getattr(args, "shift", None), len(args.grid))
+    attention_checks.window(args.window, getattr(args, "shift", None), len(args.grid))
 
 
 def _plan(args: argparse.Namespace) -> int:
@@ -97,9 +99,10 @@ def _plan(args: argparse.Namespace) -> int:
     if args.heads % (args.key_heads or 1):
         raise ValueError(f"--key-heads must divide the {args.heads} heads, got {args.key_heads}")
     grid = planning.sharded_grid(args.grid, args.axis, args.ranks, args.shard_sizes)
+    pattern = Windows(args.window, args.shift, args.causal)
     geometry = Geometry(
-        grid, grid, args.heads, args.key_heads or args.heads, head_dim, args.window, args.shift,
-        args.causal, samples=args.batch, itemsize=getattr(torch, args.dtype).itemsize,
+        grid, grid, args.heads, args.key_heads or args.heads, head_dim, pattern,
+        samples=args.batch, itemsize=getattr(torch, args.dtype).itemsize,
         widths=None if args.key_heads else (args.dim, args.dim),
     )  # fmt: skip
     print(planning.report(geometry, args.chunks, parse_link(args.link, "nvlink")))

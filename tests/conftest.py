@@ -12,6 +12,7 @@ collect_ignore = [] if EMULATED else ["compiled"]
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+    environment.forget_calls()
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +26,7 @@ def _few_idle_ranks():
 @pytest.fixture
 def launches():
     """The names of the Triton kernels launched so far."""
-    from seqfuse.kernels.launch import recording  # after TRITON_INTERPRET is set
+    from seqfuse.kernels.runtime.launch import recording  # after TRITON_INTERPRET is set
 
     with recording() as names:
         yield names

@@ -34,7 +34,7 @@ def run(backend):
     return y, torch.autograd.grad(y.sum(), (x, *layer.parameters()))
 """
 FUSED = """
-from seqfuse.kernels.launch import recording
+from seqfuse.kernels.runtime.launch import recording
 with recording() as launches:
     torch.testing.assert_close(run("fused"), run("torch"), atol=1e-4, rtol=1e-4)
 assert {"block_forward", "short_backward"} <= {*launches}, launches
@@ -106,7 +106,11 @@ def test_the_wheel_holds_the_package_and_nothing_else(wheel, repository):
     names = set(zipfile.ZipFile(wheel).namelist())
     sources = run("git", "ls-files", "seqfuse", cwd=repository).split()
     assert {name for name in names if not name.startswith(f"{METADATA}/")} == set(sources)
-    data = {"seqfuse/py.typed", "seqfuse/kernels/tuned.json", f"{METADATA}/licenses/LICENSE"}
+    data = {
+        "seqfuse/py.typed",
+        "seqfuse/kernels/runtime/tuned.json",
+        f"{METADATA}/licenses/LICENSE",
+    }
     assert data <= names
 
 

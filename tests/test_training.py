@@ -19,7 +19,7 @@ import seqfuse
 from examples import train_fsdp
 from examples.train_fsdp import Denoiser, batch
 from seqfuse.comm.group import STRATEGIES
-from seqfuse.ops.call import observed
+from seqfuse.ops.strategies import observed
 from tests.support import DEVICE
 from tests.support.ranks import on_ranks
 

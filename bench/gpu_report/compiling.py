@@ -13,10 +13,10 @@ from bench.gpu_report.jobs import cores
 from bench.launches import Call, backward, meta
 from bench.precompile import precompile
 from bench.workloads import Workload
-from seqfuse.kernels import tiles, tuning_file
-from seqfuse.kernels.launch import Launcher
-from seqfuse.kernels.offline import Compiler
-from seqfuse.kernels.tiles import Problem, Tile
+from seqfuse.kernels.runtime import tiles, tuning_file
+from seqfuse.kernels.runtime.launch import Launcher
+from seqfuse.kernels.runtime.offline import Compiler
+from seqfuse.kernels.runtime.tiles import Problem, Tile
 from seqfuse.tools import check
 
 DTYPE = torch.bfloat16

@@ -13,7 +13,7 @@ from bench.gpu_report import suite
 from bench.gpu_report.context import Context
 from bench.gpu_report.jobs import FAILED, NOT_RUN, OUT_OF_TIME, PASSED, Job, Note, cores
 from bench.record import Json
-from seqfuse.kernels import tuning_file
+from seqfuse.kernels.runtime import tuning_file
 
 KERNELS = "our kernels"
 COMPILING_SHARE = 0.45  # of the time, at most

@@ -15,7 +15,7 @@ from bench.gpu_report import headline, suite, tuning
 from bench.gpu_report.context import WORKLOADS, Context
 from bench.gpu_report.folder import LOG, TUNING, Folder
 from bench.gpu_report.jobs import PASSED, ROOT, Runner
-from seqfuse.kernels import tuning_file
+from seqfuse.kernels.runtime import tuning_file
 
 SETS = {
     "headline": ["check", *(f"bench-{name}" for name in WORKLOADS)],

@@ -8,7 +8,7 @@ from bench.gpu_report.context import Context
 from bench.gpu_report.folder import TUNING
 from bench.gpu_report.jobs import Note
 from bench.record import Json
-from seqfuse.kernels import tuning_file
+from seqfuse.kernels.runtime import tuning_file
 
 COMPILING_SHARE = 0.5  # of the time, at most
 PATIENCE = 60  # for one tile, which may still have to be compiled

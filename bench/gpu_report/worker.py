@@ -19,7 +19,7 @@ from bench.race import race
 from bench.record import Json
 from bench.tune import default_and_tuned, tuning_from
 from bench.workloads import FULL_SIZE, TINY_SIZE, Workload
-from seqfuse.kernels import launch, tiles, tuning_file
+from seqfuse.kernels.runtime import launch, tiles, tuning_file
 from seqfuse.tools.tuning import replicas_of, tune_replica
 
 REHEARSED_TILES = 2  # of each kernel: a CPU takes long to compile and interpret them

@@ -18,7 +18,7 @@ from seqfuse.comm.executor import Exchange, Pending, Runtime
 
 Moment = Callable[[], float]  # seconds on the host's monotonic clock, known once the step is over
 
-ATTENTION, OTHER, WAITING, OUTWARD, HOMEWARD = LEGEND = (
+ATTENTION, OTHER, WAITING, DISPATCH, COMBINE = LEGEND = (
     "attention",
     "projections and copies",
     "waiting",
@@ -66,15 +66,15 @@ class Timed(Runtime):
         self.inner, self.steps, self.log = inner, iter(steps), log
 
     @contextlib.contextmanager
-    def on(self, lane: int) -> Iterator[None]:
+    def on(self, stream: int) -> Iterator[None]:
         self.step = next(self.steps)
-        with self.inner.on(lane):
+        with self.inner.on(stream):
             start = self.log.clock.now()
             yield
             self.log.steps.append((self.step, (start, self.log.clock.now())))
 
-    def follow(self, lane: int) -> None:
-        self.inner.follow(lane)
+    def wait_stream(self, stream: int) -> None:
+        self.inner.wait_stream(stream)
 
     def start(self, exchange: Exchange) -> Pending:
         issued, work = self.log.clock.now(), self.inner.start(exchange)
@@ -138,8 +138,12 @@ def draw(panels: dict[str, dict[str, Json]], caption: str, path: Path) -> None:
             top = 4.4 * index
             axes.text(0, top - 0.6, f"{label}: {1e3 * timeline['seconds']:,.0f} ms", va="bottom")
             first, second = map(_of_rank, timeline["ranks"][:2])
-            lanes = {"rank 0": first, "link": _of_link(timeline["transfers"]), "rank 1": second}
-            for row, (name, spans) in enumerate(lanes.items()):
+            rows_shown = {
+                "rank 0": first,
+                "link": _of_link(timeline["transfers"]),
+                "rank 1": second,
+            }
+            for row, (name, spans) in enumerate(rows_shown.items()):
                 ticks[top + row] = name
                 for kind, span in spans:
                     start, width = 1e3 * span["start"], 1e3 * (span["end"] - span["start"])
@@ -170,4 +174,4 @@ def _of_rank(rank: Json) -> Iterator[tuple[str, Json]]:
 
 
 def _of_link(found: Sequence[Json]) -> Iterator[tuple[str, Json]]:
-    return ((OUTWARD if t["name"].startswith("outward") else HOMEWARD, t) for t in found)
+    return ((DISPATCH if t["name"].startswith("dispatch") else COMBINE, t) for t in found)

@@ -12,7 +12,9 @@ from bench.overlap.transports import from_every_rank, watched
 from bench.record import Json
 from bench.workloads import Workload
 from seqfuse.layout.spec import Spec
-from seqfuse.ops.backends.base import QKV, Attended, Backend
+from seqfuse.ops.backends.base import Attended, Backend
+from seqfuse.ops.backends.pytorch.backend import TorchBackend
+from seqfuse.ops.projections import QKV
 
 # A workload, the sharded axis, the strategy and the pass.
 Job = tuple[Workload, int, str, str]
@@ -28,8 +30,8 @@ def _count(link: Link, workload: Workload, dim: int, strategy: str, which: str) 
     project, attend = Backend.project, Backend.attend
 
     def projecting(*arguments: Any, **options: Any) -> None:
-        _, x, weight = arguments[:3]
-        flops.append(2 * x.numel() * len(weight))
+        _, x, layer = arguments[:3]
+        flops.append(2 * x.numel() * len(layer.weight))
         project(*arguments, **options)
 
     def attending(backend: Backend, inputs: QKV, result: Attended, spec: Spec) -> None:
@@ -43,6 +45,7 @@ def _count(link: Link, workload: Workload, dim: int, strategy: str, which: str) 
     with (
         seqfuse.use_backend("torch"),  # which merges no stages
         mock.patch.multiple(Backend, project=projecting, attend=attending),
+        mock.patch.object(TorchBackend, "attended", Backend.attended),  # so that it calls `attend`
     ):
         sent = watched(functools.partial(shard.run, shard.ours(strategy), which), link)[1]
     found: Json = {"bytes": sent, "formula_bytes": shard.formula_bytes(which)}

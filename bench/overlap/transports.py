@@ -29,7 +29,7 @@ def without_transfer(step: Step) -> object:
 
 
 def on_one_stream(step: Callable[[], T]) -> T:
-    """Both lanes are the caller's stream, so the GPU drains between chunks and lets NCCL in."""
+    """Both streams are the caller's stream, so the GPU drains between chunks and lets NCCL in."""
     with mock.patch.object(executor, "_second_stream", lambda caller: caller):
         return step()
 

@@ -17,12 +17,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import _disable_current_modes
 
 from seqfuse.comm.group import by_name
 from seqfuse.comm.in_step import in_step
 from seqfuse.comm.links import link_setting
 from seqfuse.comm.mailbox import Mailbox
+from seqfuse.core.torch_internals import outside_modes
 
 SIZES = 3  # every rank sends this many, whatever it called, so that the messages match
 # Whether calls that were given their sizes, and so need no exchange, are compared all the same.
@@ -62,7 +62,7 @@ def agree_once(layer: torch.nn.Module, group_name: str, settings: Mapping[str, o
         return
     group = by_name(group_name)
     if group.size() > 1 and dist.get_backend(group) != "fake":
-        with _disable_current_modes():  # a tracer or a checkpoint must not record it
+        with outside_modes():  # a tracer or a checkpoint must not record it
             exchange_sizes(group_name, (), settings)
     _agreed.add(layer)
 
@@ -72,8 +72,7 @@ def peers_of(group_name: str | None, sizes: object) -> str | None:
     return group_name if sizes is None or DEBUG else None
 
 
-@contextlib.contextmanager
-def raising_together(group_name: str | None) -> Iterator[None]:
+def raising_together(group_name: str | None) -> contextlib.AbstractContextManager[None]:
     """For the code that leads up to `exchange_sizes`: an error in it is raised on every rank.
 
     The failing rank takes part in the exchange that the others are waiting in, and sends the error
@@ -84,8 +83,12 @@ def raising_together(group_name: str | None) -> Iterator[None]:
         group_name: None if no exchange follows.
     """
     if group_name is None or torch.compiler.is_compiling():
-        yield
-        return
+        return contextlib.nullcontext()
+    return _telling_the_peers(group_name)
+
+
+@contextlib.contextmanager
+def _telling_the_peers(group_name: str) -> Iterator[None]:
     before = _exchanges[group_name]
     try:
         yield

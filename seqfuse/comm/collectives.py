@@ -14,12 +14,14 @@ from torch import Tensor
 
 from seqfuse.comm import agreement
 from seqfuse.comm.agreement import exchange_sizes, peers_of, raising_together, shape_around
+from seqfuse.comm.dtensor import DTensorLayout
 from seqfuse.comm.group import Group, SequenceParallel, by_name, name_of, rank_and_size
 from seqfuse.comm.in_step import in_step
 from seqfuse.comm.joining import guarded, learning
 from seqfuse.comm.ordering import keep_in_order
-from seqfuse.comm.spread import Spread, is_dtensor
-from seqfuse.derivatives import backward_only
+from seqfuse.core.checks import fit_int64
+from seqfuse.core.derivatives import backward_only
+from seqfuse.core.tensors import is_dtensor
 from seqfuse.layout.shards import chunk_sizes
 
 
@@ -229,13 +231,13 @@ def exchange_and_gather(
 
 
 def _gather_dtensor(x: Tensor, dim: int, group: Group, sizes: Sequence[int] | None) -> Tensor:
-    spread = Spread.of("x", x, (None if dim == 0 else 0, dim))
-    parallel, own = spread.sharding(None if group is None else SequenceParallel(group))
+    layout = DTensorLayout.of("x", x, (None if dim == 0 else 0, dim))
+    parallel, own = layout.sharding(None if group is None else SequenceParallel(group))
     if parallel is None:
-        raise ValueError(f"x must be sharded on dim {dim}, got placements {spread.like.placements}")
+        raise ValueError(f"x must be sharded on dim {dim}, got placements {layout.like.placements}")
     if sizes is not None and tuple(sizes) != own:
         raise ValueError(f"sizes must be the DTensor's {own}, got {sizes}")
-    return gather(spread.local("x", x), dim, parallel.group, own)
+    return gather(layout.local("x", x), dim, parallel.group, own)
 
 
 def checked_axis(x: Tensor, dim: int, name: str = "dim") -> int:
@@ -257,9 +259,3 @@ def checked_sizes(sizes: Sequence[int], ranks: int, name: str = "sizes") -> tupl
         raise ValueError(f"{name} must be {ranks} lengths of at least 0, one per rank, got {sizes}")
     fit_int64(name, sizes)
     return tuple(sizes)
-
-
-def fit_int64(name: str, values: Sequence[int]) -> None:
-    """An op's schema holds no more. The compiler's symbolic sizes do fit, and get no guard."""
-    if not torch.compiler.is_compiling() and any(not -(2**62) <= n < 2**63 for n in values):
-        raise ValueError(f"{name} must lie between -2**62 and 2**63 - 1, got {list(values)}")

@@ -1,8 +1,8 @@
-"""Runs a list of compute steps and exchanges on two lanes.
+"""Runs a list of compute steps and exchanges on two streams.
 
-On a GPU, lane 0 is the caller's stream, lane 1 is a second stream, and exchanges run on the
-process group's own. On a CPU both lanes are the calling thread. Whatever two lanes or an exchange
-share is allocated before `run` and kept until it returns, so no tensor needs `record_stream`.
+On a GPU, stream 0 is the caller's, and exchanges run on the process group's own. On a CPU both
+streams are the calling thread. Whatever two streams or an exchange share is allocated before `run`
+and kept until it returns, so no tensor needs `record_stream`.
 """
 
 import contextlib
@@ -14,6 +14,8 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from seqfuse.core.profiling import profiler_range
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,38 +39,38 @@ class Exchange:
 
 @dataclass(frozen=True)
 class Compute:
-    lane: int
+    stream: int
     name: str
     run: Callable[[], object]
 
 
 @dataclass(frozen=True)
 class Start:
-    """The exchange begins once the lane's work so far is done."""
+    """The exchange begins once the stream's work so far is done."""
 
-    lane: int
+    stream: int
     name: str
     exchange: Exchange
 
 
 @dataclass(frozen=True)
 class Wait:
-    """The lane goes on once the exchange is done."""
+    """The stream goes on once the exchange is done."""
 
-    lane: int
+    stream: int
     name: str
     exchange: Exchange
 
 
 @dataclass(frozen=True)
-class Follow:
-    """The lane goes on once the other lane's work so far is done: a fork or a join."""
+class WaitStream:
+    """The stream goes on once the other stream's work so far is done: a fork or a join."""
 
-    lane: int
+    stream: int
     name: str
 
 
-Step = Compute | Start | Wait | Follow
+Step = Compute | Start | Wait | WaitStream
 
 
 class Pending(Protocol):
@@ -90,11 +92,11 @@ class Runtime:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group = group
 
-    def on(self, lane: int) -> contextlib.AbstractContextManager[object]:
+    def on(self, stream: int) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
-    def follow(self, lane: int) -> None:
-        """One thread runs both lanes, so they are always in order."""
+    def wait_stream(self, stream: int) -> None:
+        """One thread runs both streams, so they are always in order."""
 
     def start(self, exchange: Exchange) -> Pending:
         """The group's stream waits for the current one here, and `wait` does the reverse."""
@@ -125,11 +127,11 @@ class CudaRuntime(Runtime):
         caller = torch.cuda.current_stream(device)
         self.streams = (caller, _second_stream(caller))
 
-    def on(self, lane: int) -> contextlib.AbstractContextManager[object]:
-        return torch.cuda.stream(self.streams[lane])
+    def on(self, stream: int) -> contextlib.AbstractContextManager[object]:
+        return torch.cuda.stream(self.streams[stream])
 
-    def follow(self, lane: int) -> None:
-        self.streams[lane].wait_stream(self.streams[1 - lane])
+    def wait_stream(self, stream: int) -> None:
+        self.streams[stream].wait_stream(self.streams[1 - stream])
 
 
 @functools.cache
@@ -146,7 +148,7 @@ def run(steps: Sequence[Step], runtime: Runtime) -> None:
     """Issue the steps in order. Every rank must list the same exchanges in the same order."""
     pending: dict[Exchange, Pending] = {}
     for step in steps:
-        with runtime.on(step.lane):
+        with runtime.on(step.stream), profiler_range(_label(step)):
             match step:
                 case Compute():
                     step.run()
@@ -154,5 +156,10 @@ def run(steps: Sequence[Step], runtime: Runtime) -> None:
                     pending[step.exchange] = runtime.start(step.exchange)
                 case Wait():
                     pending.pop(step.exchange).wait()
-                case Follow():
-                    runtime.follow(step.lane)
+                case WaitStream():
+                    runtime.wait_stream(step.stream)
+
+
+def _label(step: Step) -> str:
+    verb = "start " if isinstance(step, Start) else "wait for " if isinstance(step, Wait) else ""
+    return f"seqfuse: {verb}{step.name}"

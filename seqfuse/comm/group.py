@@ -7,9 +7,11 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from seqfuse.core.torch_internals import constant_when_compiled, registered_group
+
 Group = dist.ProcessGroup | DeviceMesh | None
 WORLD = ""
-STRATEGIES = ("auto", "heads", "windows", "ring")
+STRATEGIES = ("auto", "heads", "ulysses", "windows", "ring")
 HYBRID = re.compile(r"heads([1-9][0-9]*)xring([1-9][0-9]*)")
 
 
@@ -50,35 +52,33 @@ def by_name(name: str) -> dist.ProcessGroup:
             "there is no process group: call torch.distributed.init_process_group (under "
             "torchrun) first, or leave `parallel` as None to run on one device"
         )
-    c10d: Any = dist.distributed_c10d
-    return c10d.group.WORLD if name == WORLD else c10d._resolve_process_group(name)
+    world: Any = dist.group.WORLD
+    return world if name == WORLD else registered_group(name)
 
 
+@constant_when_compiled
 def rank_and_size(name: str) -> tuple[int, int]:
     """This rank's number within the group, and the number of ranks."""
     group = by_name(name)
     return group.rank(), group.size()
 
 
+@constant_when_compiled
 def same_ranks(first: str, second: str) -> bool:
+    """Whether the groups of these names have the same ranks, in the same order."""
     ranks = dist.get_process_group_ranks
     return first == second or ranks(by_name(first)) == ranks(by_name(second))
 
 
-# What `torch.compiler.assume_constant_result` does, without importing Dynamo and with it Triton.
-rank_and_size._dynamo_marked_constant = True  # type: ignore[attr-defined]
-same_ranks._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def team_size(strategy: str, ranks: int) -> int:
-    """How many ranks trade heads with each other under `"heads"`, `"ring"` or a hybrid."""
+def ulysses_degree(strategy: str, ranks: int) -> int:
+    """How many ranks share out the heads under `"heads"`, `"ring"` or a hybrid."""
     if strategy not in STRATEGIES:
-        team, teams = (int(count) for count in strategy.removeprefix("heads").split("xring"))
-        if team * teams != ranks:
+        ulysses, ring = (int(count) for count in strategy.removeprefix("heads").split("xring"))
+        if ulysses * ring != ranks:
             raise ValueError(
-                f"strategy {strategy!r} needs {team * teams} ranks, but the group has {ranks}"
+                f"strategy {strategy!r} needs {ulysses * ring} ranks, but the group has {ranks}"
             )
-        return team
+        return ulysses
     return 1 if strategy == "ring" else ranks
 
 
@@ -86,13 +86,16 @@ def team_size(strategy: str, ranks: int) -> int:
 class SequenceParallel:
     """Says that a layer's input is one shard of the sequence, and how to attend across shards.
 
+    This is also known as context parallelism.
+
     Args:
         group: a process group, a 1-D DeviceMesh, or None for the world.
         dim: the sharded axis of the input; the first grid axis is 1.
-        strategy: `"heads"` trades sequence shards for head shards in an all-to-all, and back.
-            `"windows"` gives each window to one rank, and moves only the tokens that it lacks.
-            `"ring"` sends k and v round the ranks. `"heads4xring2"` is `heads` within teams of 4
-            ranks, and a ring of 2 such teams. `"auto"` chooses by a cost model.
+        strategy: `"heads"`, also called `"ulysses"`, trades sequence shards for head shards in an
+            all-to-all, and back. `"windows"` gives each window to one rank, and moves only the
+            tokens that it lacks. `"ring"` sends k and v round the ranks. `"heads4xring2"` is
+            `heads` within groups of 4 ranks, and a ring of 2 such groups. `"auto"` chooses by a
+            cost model.
         chunks: the most pieces that the exchange is pipelined in; a piece has at least one head
             or window per rank. None chooses, and 1 turns overlap off.
 
@@ -127,9 +130,14 @@ class SequenceParallel:
         return self._group_name  # type: ignore[attr-defined]
 
     @property
+    def strategy_name(self) -> str:
+        """`strategy`, with `"heads"` in place of its other name."""
+        return "heads" if self.strategy == "ulysses" else self.strategy
+
+    @property
     def settings(self) -> dict[str, object]:
         """What the ranks must agree on."""
-        return {"dim": self.dim, "strategy": self.strategy, "chunks": self.chunks}
+        return {"dim": self.dim, "strategy": self.strategy_name, "chunks": self.chunks}
 
     def __deepcopy__(self, memo: dict[int, object]) -> "SequenceParallel":
         return self  # it is immutable, and a process group cannot be copied

@@ -20,10 +20,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import CheckpointPolicy
 
 from seqfuse.comm.ordered_ops import COPY, REDUCED, TICKET, hold_in_place, new_ticket, ordered_twin
+from seqfuse.core.torch_internals import outside_modes
 
 AUTOGRAD = torch._C.DispatchKey.Autograd
 RECOMPUTE = CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
@@ -171,7 +171,7 @@ def _ordered_call(node: Node, ordered: Any) -> _Call:
     """Puts `ordered` in the place of `node`. The nodes of its results stay: the tracer has them."""
     value = node.meta["val"]
     values: Any = (value,) if isinstance(value, Tensor) else value
-    with _disable_current_modes(), values[0].fake_mode:
+    with outside_modes(), values[0].fake_mode:
         ticket = new_ticket()
     call = _insert(node.prev, ordered, ([], *node.args), (*values, ticket), node.meta)
     if "eager_input_vals" in node.meta:
@@ -195,7 +195,7 @@ def _decoy(first: _Call) -> list[Node]:
     if not 0 < memory_budget(first.node) < 1:
         return []
     ticket = first.ticket.meta["val"]
-    with _disable_current_modes(), ticket.fake_mode:
+    with outside_modes(), ticket.fake_mode:
         values = torch.empty(8, device="cpu"), new_ticket()
     wide = _insert(first.node.prev, torch.ops.aten.empty.memory_format, ([8],), values[0], {})
     wide.kwargs = {"dtype": values[0].dtype, "device": values[0].device}

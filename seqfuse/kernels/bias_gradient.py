@@ -9,12 +9,11 @@ import math
 import triton.language as tl
 from torch import Tensor
 
-from seqfuse.kernels import operands
-from seqfuse.kernels.head import all_dots, load_head
-from seqfuse.kernels.language import blocks, device, kernel, zeros
-from seqfuse.kernels.launch import ceil_div, choose_tile, launch
-from seqfuse.kernels.masks import bias_address, biased, exp_of, kept_by_row
-from seqfuse.kernels.operands import (
+from seqfuse.kernels.device import operands
+from seqfuse.kernels.device.head import all_dots, load_head
+from seqfuse.kernels.device.language import blocks, device, kernel, zeros
+from seqfuse.kernels.device.masks import bias_address, bias_tile, kept_by_row
+from seqfuse.kernels.device.operands import (
     Bias,
     DropoutArguments,
     GroupTables,
@@ -22,15 +21,18 @@ from seqfuse.kernels.operands import (
     Strided,
     strided,
 )
-from seqfuse.kernels.streaming import (
+from seqfuse.kernels.device.pattern import visible
+from seqfuse.kernels.device.scores import Scoring, exp_of, scores_of
+from seqfuse.kernels.device.streaming import (
     DELTA,
+    LSE,
     RESCALE,
-    TOP,
+    QueryStatistics,
     longest_keys,
     stats_of,
-    visible,
 )
-from seqfuse.kernels.tokens import find_group, members
+from seqfuse.kernels.device.tokens import find_group, members
+from seqfuse.kernels.runtime.launch import Launch, ceil_div, choose_tile
 from seqfuse.layout.spec import Spec
 
 
@@ -52,16 +54,21 @@ def place(
     queries: tl.tensor,
     keys: tl.tensor,
     SUMMED: tl.tuple,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> tl.tuple:
     """The sample, head, queries and keys of this program's visit number `visit`."""
     own, visit = tl.program_id(0), tl.cast(visit, tl.int32)
-    column, own, visit = pick(own, visit, blocks(keys, COLUMNS), False)
-    row, own, visit = pick(own, visit, blocks(queries, ROWS), SUMMED[2])
+    column, own, visit = pick(own, visit, blocks(keys, BLOCK_N), False)
+    row, own, visit = pick(own, visit, blocks(queries, BLOCK_M), SUMMED[2])
     head, own, visit = pick(own, visit, heads, SUMMED[1])
     sample, own, visit = pick(own, visit, samples, SUMMED[0])
-    return sample, head, row * ROWS + tl.arange(0, ROWS), column * COLUMNS + tl.arange(0, COLUMNS)
+    return (
+        sample,
+        head,
+        row * BLOCK_M + tl.arange(0, BLOCK_M),
+        column * BLOCK_N + tl.arange(0, BLOCK_N),
+    )
 
 
 @kernel
@@ -81,22 +88,21 @@ def bias_gradient(
     q_tables: GroupTables,
     k_tables: GroupTables,
     shape: HeadShape,
-    scale: tl.tensor,
+    scoring: Scoring,
     groups: tl.tensor,
     longest_q: tl.tensor,
     longest_k: tl.tensor,
     heads: tl.tensor,
-    SHARING: tl.constexpr,
-    CAUSAL: tl.constexpr,
+    Q_PER_KV: tl.constexpr,
     PRECISION: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
     """`SUMMED` says for sample, head and query whether the bias is broadcast."""
-    total = zeros(ROWS, COLUMNS)
+    total = zeros(BLOCK_M, BLOCK_N)
     for visit in tl.range(0, visits):
         sample, head, query, key = place(
-            visit, samples, heads, longest_q, longest_k, SUMMED, ROWS, COLUMNS
+            visit, samples, heads, longest_q, longest_k, SUMMED, BLOCK_M, BLOCK_N
         )
         queries, keys = (
             find_group(q_tables, sample, 0, longest_q),
@@ -105,18 +111,22 @@ def bias_gradient(
         rows = members(q_tables, queries, query, query < queries.length)
         columns = members(k_tables, keys, key, key < keys.length)
         k, v = (
-            load_head(K, columns, head // SHARING, shape),
-            load_head(V, columns, head // SHARING, shape),
+            load_head(K, columns, head // Q_PER_KV, shape),
+            load_head(V, columns, head // Q_PER_KV, shape),
         )
         at = stats_of(stats, sample, head, heads, length, True, drop) + query
-        top = tl.load(at + length * TOP, mask=rows.valid, other=0.0)
+        row_lse = tl.load(at + length * LSE, mask=rows.valid, other=0.0)
         delta = tl.load(at + length * DELTA, mask=rows.valid, other=0.0)
         rescale = tl.load(at + length * RESCALE, mask=rows.valid, other=0.0)
 
-        scores = all_dots(load_head(Q, rows, head, shape), k, PRECISION) * scale
-        scores = biased(scores, bias, sample, head, query[:, None], key[None, :])
-        allowed = visible(query, key, keys.length, CAUSAL) & rows.valid[:, None]
-        p = exp_of(tl.where(allowed, scores - top[:, None], float("-inf")), True) * rescale[:, None]
+        dots = all_dots(load_head(Q, rows, head, shape), k, PRECISION)
+        added = bias_tile(bias, sample, head, query[:, None], key[None, :])
+        scores = scores_of(dots, scoring, added, True)
+        allowed = visible(k_tables, query, key, keys.length) & rows.valid[:, None]
+        p = (
+            exp_of(tl.where(allowed, scores - row_lse[:, None], float("-inf")), True)
+            * rescale[:, None]
+        )
         dp = all_dots(load_head(dO, rows, head, shape), v, PRECISION)
         if drop is not None:
             dp = tl.where(
@@ -124,7 +134,9 @@ def bias_gradient(
             )
         total += p * (dp - delta[:, None])
 
-    sample, head, query, key = place(0, samples, heads, longest_q, longest_k, SUMMED, ROWS, COLUMNS)
+    sample, head, query, key = place(
+        0, samples, heads, longest_q, longest_k, SUMMED, BLOCK_M, BLOCK_N
+    )
     if SUMMED[2]:
         total = tl.sum(total, 0)[None, :]
     target, inside = bias_address(dbias, sample, head, query[:, None], key[None, :])
@@ -133,18 +145,14 @@ def bias_gradient(
     tl.store(target, total, mask=inside)
 
 
-def backward(
+def launch(
     inputs: tuple[Tensor, Tensor, Tensor],
     dout: Tensor,
-    stats: Tensor,
+    stats: QueryStatistics,
     spec: Spec,
     dbias: Tensor,
-    shared: tuple[object, ...],
-) -> None:
-    """Add to the float32 `dbias`, which differs by key. `streaming_dq` left the `stats`.
-
-    `shared` is `streaming.shared_arguments`.
-    """
+) -> Launch:
+    """The launch that adds to the float32 `dbias`, which must differ by key."""
     q = inputs[0]
     samples, length, heads, _ = q.shape
     tile = choose_tile("bias_gradient", q)
@@ -152,13 +160,11 @@ def backward(
     counts = samples, heads, ceil_div(length, tile.rows), ceil_div(keys, tile.columns)
     summed = [size == 1 for size in dbias.shape]
     visits = math.prod(count for count, flag in zip(counts, summed, strict=True) if flag)
-    launch(
-        bias_gradient,
-        tile,
-        math.prod(counts) // max(visits, 1),
+    arguments = (
         *map(strided, (*inputs, dout)),
         operands.bias(dbias, *dbias.shape[2:]),
         tuple(operands.constant(int(flag)) for flag in summed),
-        *(stats, length, samples, visits),
-        *shared,
+        *(stats.values, length, samples, visits),
+        *stats.arguments,
     )
+    return Launch(bias_gradient, tile, math.prod(counts) // max(visits, 1), arguments)

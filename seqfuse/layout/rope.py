@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Device = torch.device | str | None
+from seqfuse.core.tensors import Device
+
 Positions = int | Sequence[float] | Sequence[Sequence[float]] | Tensor  # an int is a length
 NUMBERS = (int, float, torch.SymInt, torch.SymFloat, Real, Tensor)
 

@@ -50,3 +50,13 @@ class Grid:
         if self.row_major:
             return values.flatten()
         return torch.cat([shard.flatten() for shard in values.split(self.shards, self.axis)])
+
+
+def by_token(tensor: Tensor, trailing: int) -> Tensor:
+    """`[B, *grid, ...]` as `[B, tokens, ...]`, where `...` is `trailing` axes."""
+    return tensor if tensor.dim() == 2 + trailing else tensor.flatten(1, -1 - trailing)
+
+
+def as_grid(tensor: Tensor, grid: tuple[int, ...]) -> Tensor:
+    """`[B, tokens, ...]` as `[B, *grid, ...]`."""
+    return tensor if len(grid) == 1 else tensor.view(tensor.shape[0], *grid, *tensor.shape[2:])

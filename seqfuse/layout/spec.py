@@ -4,17 +4,23 @@ Below the public functions every activation is `[B, tokens, heads, D]`, with any
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from seqfuse.core.dtypes import wide
 from seqfuse.layout.cache import cached, capturing, lasting
 from seqfuse.layout.groups import Groups
+from seqfuse.layout.patterns import Walk
 from seqfuse.layout.shards import Grid
 
 # A weight that backward rebuilds from a log-sum-exp of x is off by about x roundings.
 LARGE_LSE = 64.0
+# The features that change q and k before attention.
+TRANSFORMS = frozenset({"qk_norm", "rope"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,20 +32,29 @@ class Rotary:
     entries: Tensor | None  # int32 [tokens], each row's entry; None when it is the row itself
     halves: bool
 
+    def at(self, rows: Tensor) -> "Rotary":
+        """The same tables, addressed from memory that holds only `rows`."""
+        return replace(self, entries=rows if self.entries is None else self.entries[rows])
+
+
+class RopeAddressing(NamedTuple):
+    """How rope tables that broadcast to `[B, *grid, heads, R]` are read without expanding them."""
+
+    shape: tuple[int, ...]  # of `Rotary.cos`
+    entries: Tensor | None
+
     @classmethod
-    def over(cls, grid: Grid, cos: Tensor, sin: Tensor, halves: bool) -> "Rotary":
-        """Address tables that broadcast to `[B, *grid, heads, R]`, without expanding them."""
-        shape = (1,) * (len(grid.shape) + 3 - cos.dim()) + tuple(cos.shape)
-        flat = (shape[0], math.prod(shape[1:-2]), *shape[-2:])
-        cos, sin = cos.reshape(flat), sin.reshape(flat)
+    def of(cls, grid: Grid, table_shape: Sequence[int], device: torch.device) -> "RopeAddressing":
+        shape = (1,) * (len(grid.shape) + 3 - len(table_shape)) + tuple(table_shape)
+        direct = grid.row_major and shape[1:-2] == grid.shape
+        flat = shape[0], math.prod(shape[1:-2]), *shape[-2:]
+        return cls(flat, None if direct else _entries(grid, shape[1:-2], device))
+
+    def rotary(self, cos: Tensor, sin: Tensor, halves: bool) -> Rotary:
+        cos, sin = cos.reshape(self.shape), sin.reshape(self.shape)
         if cos.stride() != sin.stride() or cos.stride(-1) != 1:
             cos, sin = cos.contiguous(), sin.contiguous()
-        direct = grid.row_major and shape[1:-2] == grid.shape
-        return cls(cos, sin, None if direct else _entries(grid, shape[1:-2], cos.device), halves)
-
-    def at(self, rows: Tensor) -> "Rotary":
-        """For memory that holds only `rows`."""
-        return replace(self, entries=rows if self.entries is None else self.entries[rows])
+        return Rotary(cos, sin, self.entries, halves)
 
 
 @cached
@@ -98,12 +113,14 @@ class Dropout:
 
 @dataclass(frozen=True, eq=False)
 class Spec:
-    """Normalise q and k, rotate them, then attend within groups."""
+    """What a backend computes: normalise q and k, rotate them, then attend along `walk`.
 
-    groups: Groups
-    key_groups: Groups  # `groups` itself, unless the keys have a length of their own
+    A field that has the name of an option in `ops/options.py` is filled from it.
+    """
+
+    walk: Walk
     scale: float
-    causal: bool = False
+    features: frozenset[str]  # those that the call uses; a backend must support all of them
     q_norm: Tensor | None = None  # [D]
     k_norm: Tensor | None = None
     norm_eps: float = 1e-6
@@ -116,18 +133,31 @@ class Spec:
     partial: bool = False
 
     @property
+    def groups(self) -> Groups:
+        return self.walk.groups
+
+    @property
+    def key_groups(self) -> Groups:
+        return self.walk.key_groups
+
+    @property
     def transforms(self) -> bool:
         """Whether q or k is changed before attention."""
         return self.q_norm is not None or self.k_norm is not None or self.rotary is not None
 
     def without_transforms(self) -> "Spec":
-        return replace(self, q_norm=None, k_norm=None, rotary=None)
+        """The same attention, for q and k that are normalised and rotated already."""
+        if not self.transforms:
+            return self
+        plain = self.features - TRANSFORMS
+        return replace(self, features=plain, q_norm=None, k_norm=None, rotary=None)
 
     def for_tokens(self, groups: Groups, keys: Groups, rows: Tensor, entries: Tensor) -> "Spec":
         """The same attention in memory that holds only `rows`, whose table holds `entries`."""
         rotary = self.rotary and self.rotary.at(rows)
         dropout = self.dropout and replace(self.dropout, entries=entries)
-        return replace(self, groups=groups, key_groups=keys, rotary=rotary, dropout=dropout)
+        walk = replace(self.walk, groups=groups, key_groups=keys)
+        return replace(self, walk=walk, rotary=rotary, dropout=dropout)
 
     def for_heads(self, heads: slice) -> "Spec":
         """The same attention on some of the query heads."""
@@ -172,8 +202,3 @@ class SpecGrads:
 def part(tensor: Tensor, dim: int, index: slice) -> Tensor:
     """Slice an axis, unless it is broadcast."""
     return tensor if tensor.shape[dim] == 1 else tensor[(slice(None),) * dim + (index,)]
-
-
-def wide(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which values of `dtype` are summed."""
-    return torch.float64 if dtype == torch.float64 else torch.float32

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from seqfuse.comm.group import SequenceParallel
-from seqfuse.nn import multihead_checks
-from seqfuse.nn.multihead_attention import MultiheadAttention, no_fast_path
+from seqfuse.nn.multihead_attention import input_checks
+from seqfuse.nn.multihead_attention.module import MultiheadAttention, no_fast_path
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -35,7 +35,7 @@ def convert(model: Model, parallel: SequenceParallel | None = None) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    multihead_checks.parallel(parallel)
+    input_checks.parallel(parallel)
     modules = dict(model.named_modules())
     obstacles = [
         f"{name or 'the model'} {reason}"

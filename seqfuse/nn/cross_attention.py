@@ -6,10 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from seqfuse.comm.spread import Spread, is_dtensor
-from seqfuse.layout.rope import Device
-from seqfuse.nn.children import refuse_dtensor_parameters
-from seqfuse.ops import api, checks
+from seqfuse.comm.dtensor import DTensorLayout
+from seqfuse.core import checks
+from seqfuse.core.modules import refuse_dtensor_parameters
+from seqfuse.core.tensors import Device, is_dtensor
+from seqfuse.ops import api, attention_checks
+
+UNFUSED = "q_linear and kv_linear have different inputs"
 
 
 class CrossAttention(nn.Module):
@@ -74,11 +77,11 @@ class CrossAttention(nn.Module):
         """`forward`, for a subclass that has other `names` for the context and its lengths."""
         if is_dtensor(x):
             refuse_dtensor_parameters(self)
-            spread = Spread.of("x", x, range(x.dim() - 1))
-            local, context = spread.local("x", x), spread.whole(names[0], context, batched=True)
-            return spread.wrap(self.attend(local, context, lengths, dropout, names))
-        checks.tokens("x", x, self.dim)
-        checks.tokens(names[0], context, self.context_dim)
+            layout = DTensorLayout.of("x", x, range(x.dim() - 1))
+            local, context = layout.local("x", x), layout.whole(names[0], context, batched=True)
+            return layout.wrap(self.attend(local, context, lengths, dropout, names))
+        attention_checks.tokens("x", x, self.dim)
+        attention_checks.tokens(names[0], context, self.context_dim)
         packed = lengths is not None and context.shape[0] == 1
         if not packed and context.shape[0] != x.shape[0]:
             raise ValueError(
@@ -86,11 +89,15 @@ class CrossAttention(nn.Module):
                 f"{names[1]} given; got shape {tuple(context.shape)}"
             )
         if lengths is not None:
-            lengths = checks.lengths(names[1], lengths, x)
-            checks.length_values(names[1], lengths, math.prod(context.shape[1:-1]), packed)
+            lengths = attention_checks.lengths(names[1], lengths, x)
+            attention_checks.length_values(
+                names[1], lengths, math.prod(context.shape[1:-1]), packed
+            )
         q = torch.unflatten(self.q_linear(x), -1, (self.num_heads, self.head_dim))
         kv = torch.unflatten(self.kv_linear(context), -1, (2, self.num_heads, self.head_dim))
         k, v = kv.unbind(-3)
-        request = api.Request(key_lengths=lengths, packed=packed, dropout_p=dropout)
+        request = api.Request(
+            key_lengths=lengths, packed=packed, dropout_p=dropout, unfused=UNFUSED
+        )
         y: Tensor = self.proj(api.attend(q, k, v, request)[0].flatten(-2))
         return y

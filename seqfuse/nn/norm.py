@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from seqfuse.layout.rope import Device
-from seqfuse.layout.spec import wide
+from seqfuse.core.dtypes import wide
+from seqfuse.core.tensors import Device
 
 
 class RMSNorm(nn.Module):

@@ -1,20 +1,26 @@
 """`attention` and `attention_block`: check the arguments once, then call the op."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from seqfuse.comm.agreement import peers_of, raising_together
+from seqfuse.comm.dtensor import DTensorLayout
 from seqfuse.comm.group import SequenceParallel
-from seqfuse.comm.spread import Spread, is_dtensor
+from seqfuse.core import checks
+from seqfuse.core.autocast import NO_CONTEXT, autocast_all, without_autocast
+from seqfuse.core.records import replaced
+from seqfuse.core.tensors import is_dtensor
+from seqfuse.core.torch_internals import any_autocast_enabled, below_autograd
+from seqfuse.layout import cache
 from seqfuse.layout.rope import Rope
-from seqfuse.ops import attention_op, block_op, checks
-from seqfuse.ops.autocast import autocast
+from seqfuse.ops import attention_checks, attention_op, block_op, eager
 from seqfuse.ops.backends import selection
-from seqfuse.ops.options import Extras, Options
-from seqfuse.ops.records import replaced
+from seqfuse.ops.call import Call
+from seqfuse.ops.library import AttentionOp, Tensors
+from seqfuse.ops.options import Options, tensors_of, without_tensors
 from seqfuse.ops.seed import draw_seed
 
 
@@ -37,6 +43,7 @@ class Request(NamedTuple):
     k_norm_weight: Tensor | None = None
     norm_eps: float = 1e-6
     packed: bool = False
+    unfused: str | None = None  # why a module runs its projections itself, for `explain`
 
     @property
     def peers(self) -> str | None:
@@ -154,25 +161,11 @@ def attention_block(
 def attend(q: Tensor, k: Tensor, v: Tensor, request: Request) -> tuple[Tensor, Tensor]:
     """`attention` with its options as one value. The log-sum-exp is filled only if requested."""
     if is_dtensor(q):
-        spread, request = unwrap("q", q, q.dim() - 2, request, k)
-        results = attend(spread.local("q", q), spread.local("k", k), spread.local("v", v), request)
-        return spread.wrap(results[0]), spread.wrap(results[1])
-    with raising_together(request.peers):
-        q, k, v = autocast(q), autocast(k), autocast(v)
-        checks.qkv(q, k, v, request.packed)
-        for name in ("window", "rope", "shard_sizes"):
-            if getattr(request, name) is not None:
-                checks.same_grid(q, k, name)
-        if request.replicated not in ((0, 0), [0, 0]):
-            checks.same_grid(q, k, "replicated")
-        heads, head_dim = q.shape[-2:]
-        if request.rope is not None:
-            checks.rope(request.rope, q, head_dim, shared_keys=k.shape[-2] != heads)
-        extras, options = _checked(request, (q, k, v), q.shape[1:-2], heads, head_dim)
-        if request.parallel is not None and request.parallel.dim > k.dim() - 3:
-            raise ValueError(f"k {tuple(k.shape)} has no grid axis {request.parallel.dim} to shard")
-    out, lse = attention_op.OP((q, k, v), extras, options)[:2]
-    return out, lse
+        layout, request = unwrap("q", q, q.dim() - 2, request, k)
+        results = attend(layout.local("q", q), layout.local("k", k), layout.local("v", v), request)
+        return layout.wrap(results[0]), layout.wrap(results[1])
+    outputs = _run(attention_op.OP, _check_attention, (q, k, v), None, request)
+    return outputs[0], outputs[1]
 
 
 def attend_block(
@@ -184,62 +177,136 @@ def attend_block(
 ) -> Tensor:
     """`attention_block` with its options as one value, and each layer as (weight, bias)."""
     if is_dtensor(x):
-        spread, request = unwrap("x", x, x.dim() - 1, request)
-        qkv = spread.whole("qkv_weight", qkv[0]), spread.whole("qkv_bias", qkv[1])
-        out = spread.whole("out_weight", out[0]), spread.whole("out_bias", out[1])
-        return spread.wrap(attend_block(spread.local("x", x), qkv, out, heads, request))
-    with raising_together(request.peers):
-        x = autocast(x)
-        qkv, out = (autocast(qkv[0]), autocast(qkv[1])), (autocast(out[0]), autocast(out[1]))
-        checks.tokens("x", x)
-        checks.positive_int("num_heads", heads)
-        checks.layer("qkv", *qkv, x.shape[-1], x)
-        if qkv[0].shape[0] % (3 * heads):
-            raise ValueError(
-                f"3·num_heads = {3 * heads} must divide the {qkv[0].shape[0]} rows of qkv_weight"
-            )
-        head_dim = qkv[0].shape[0] // (3 * heads)
-        checks.layer("out", *out, heads * head_dim, x)
-        if request.rope is not None:
-            checks.rope(request.rope, x, head_dim, shared_keys=False)
-        extras, options = _checked(request, (x, *qkv, *out), x.shape[1:-1], heads, head_dim)
-    return block_op.OP((x, *qkv, *out), extras, options)[0]
+        layout, request = unwrap("x", x, x.dim() - 1, request)
+        qkv = layout.whole("qkv_weight", qkv[0]), layout.whole("qkv_bias", qkv[1])
+        out = layout.whole("out_weight", out[0]), layout.whole("out_bias", out[1])
+        return layout.wrap(attend_block(layout.local("x", x), qkv, out, heads, request))
+    return _run(block_op.OP, _check_block, (x, *qkv, *out), heads, request)[0]
+
+
+class _Checked(NamedTuple):
+    """What a repeated eager call finds under its key."""
+
+    options: Options  # without their tensors
+    has_tensors: bool
+    call: Call | None  # None if the ranks must exchange their sizes first
+
+
+def _run(
+    op: AttentionOp,
+    check: Callable[[Tensors, Any, Request], Options],
+    operands: Tensors,
+    heads: int | None,
+    request: Request,
+) -> Sequence[Tensor]:
+    """Check the arguments and run the op: without the dispatcher, if the call has a key."""
+    key, casts = None, False
+    if not torch.compiler.is_compiling():
+        casts = any_autocast_enabled()
+        operands = autocast_all(operands) if casts else operands
+        key = eager.key_of((*operands, heads, selection.chosen()), request)
+    peers = request.peers
+    if key is None:
+        with raising_together(peers):
+            operands = autocast_all(operands)
+            options = check(operands, heads, request)
+        return op(operands, options)
+
+    known: _Checked | None = cache.TABLES.find(key)
+    if known is None:
+        with raising_together(peers):
+            options = check(operands, heads, request)
+        known = _remember(key, op, operands, options, peers)
+    elif known.has_tensors:
+        with raising_together(peers):
+            options = known.options._replace(**_option_tensors(request, operands[0]))
+    else:
+        options = known.options
+    with without_autocast(operands[0]) if casts else NO_CONTEXT, below_autograd():
+        call = op.prepare(operands, options) if peers or known.call is None else known.call
+        outputs = op.forward(call, operands, options)
+    return op.with_backward(call, operands, options, outputs)
+
+
+def _remember(
+    key: Hashable, op: AttentionOp, operands: Tensors, options: Options, peers: str | None
+) -> _Checked:
+    def build() -> _Checked:
+        has_tensors = any(tensor is not None for tensor in tensors_of(options))
+        call = None if peers else op.prepare(operands, options)
+        return _Checked(without_tensors(options), has_tensors, call)
+
+    return cache.TABLES.get(key, build, prepared=True)
+
+
+def _check_attention(operands: Tensors, _: None, request: Request) -> Options:
+    q, k, v = operands
+    attention_checks.qkv(q, k, v, request.packed)
+    for name in ("window", "rope", "shard_sizes"):
+        if getattr(request, name) is not None:
+            attention_checks.same_grid(q, k, name)
+    if request.replicated not in ((0, 0), [0, 0]):
+        attention_checks.same_grid(q, k, "replicated")
+    heads, head_dim = q.shape[-2:]
+    if request.rope is not None:
+        attention_checks.rope(request.rope, q, head_dim, shared_keys=k.shape[-2] != heads)
+    options = _options(request, operands, q.shape[1:-2], heads, head_dim)
+    if request.parallel is not None and request.parallel.dim > k.dim() - 3:
+        raise ValueError(f"k {tuple(k.shape)} has no grid axis {request.parallel.dim} to shard")
+    return options
+
+
+def _check_block(operands: Tensors, heads: int, request: Request) -> Options:
+    x, qkv_weight, qkv_bias, out_weight, out_bias = operands
+    attention_checks.tokens("x", x)
+    checks.positive_int("num_heads", heads)
+    attention_checks.layer("qkv", qkv_weight, qkv_bias, x.shape[-1], x)
+    if qkv_weight.shape[0] % (3 * heads):
+        raise ValueError(
+            f"3·num_heads = {3 * heads} must divide the {qkv_weight.shape[0]} rows of qkv_weight"
+        )
+    head_dim = qkv_weight.shape[0] // (3 * heads)
+    attention_checks.layer("out", out_weight, out_bias, heads * head_dim, x)
+    if request.rope is not None:
+        attention_checks.rope(request.rope, x, head_dim, shared_keys=False)
+    return _options(request, operands, x.shape[1:-1], heads, head_dim)
 
 
 def unwrap(
     name: str, x: Tensor, axes: int, request: Request, keys: object = None
-) -> tuple[Spread, Request]:
+) -> tuple[DTensorLayout, Request]:
     """How the DTensor `x` lies on its mesh, and the request for its local shard.
 
     Its first `axes` are the batch and the grid. All ranks see the same placements, so all raise.
     """
-    checks.parallel_type(request.parallel)
-    spread = Spread.of(name, x, range(axes))
-    parallel, sizes = spread.sharding(request.parallel)
+    attention_checks.parallel_type(request.parallel)
+    layout = DTensorLayout.of(name, x, range(axes))
+    parallel, sizes = layout.sharding(request.parallel)
     if request.replicated not in ((0, 0), [0, 0]):
         raise ValueError(f"a DTensor has no replicated tokens, got {request.replicated!r}")
     if request.shard_sizes is not None and tuple(request.shard_sizes) != sizes:
         raise ValueError(f"shard_sizes must be the DTensor's {sizes}, got {request.shard_sizes}")
     own_keys = isinstance(keys, Tensor) and keys.shape[:axes] != x.shape[:axes]
-    return spread, replaced(
+    return layout, replaced(
         request,
         parallel=parallel,
         shard_sizes=None if own_keys else sizes,
-        bias=spread.whole("bias", request.bias),
-        q_norm_weight=spread.whole("q_norm_weight", request.q_norm_weight),
-        k_norm_weight=spread.whole("k_norm_weight", request.k_norm_weight),
+        bias=layout.whole("bias", request.bias),
+        q_norm_weight=layout.whole("q_norm_weight", request.q_norm_weight),
+        k_norm_weight=layout.whole("k_norm_weight", request.k_norm_weight),
     )
 
 
-def _checked(
+def _options(
     request: Request,
-    operands: tuple[Tensor, *tuple[Tensor | None, ...]],
+    operands: Tensors,
     grid: Sequence[int],
     heads: int,
     head_dim: int,
-) -> tuple[Extras, Options]:
+) -> Options:
+    """Check the options that both ops share."""
     like, parallel, rope = operands[0], request.parallel, request.rope
-    checks.window(request.window, request.shift, len(grid))
+    attention_checks.window(request.window, request.shift, len(grid))
     checks.flag("causal", request.causal)
     checks.flag("return_lse", request.return_lse)
     dropout_p = checks.number("dropout_p", request.dropout_p, 0, 1)
@@ -250,15 +317,15 @@ def _checked(
         if (weight := getattr(request, name)) is not None:
             checks.tensor(name, weight, like, same_dtype=False)
             checks.shaped(name, weight, (head_dim,))
-    front, back = checks.replicated(request.replicated, grid, request.window)
-    bias = None if request.bias is None else checks.bias(request.bias, like)
-    lengths = request.key_lengths
-    learned = (*operands, request.q_norm_weight, request.k_norm_weight, bias)
+    front, back = attention_checks.replicated(request.replicated, grid, request.window)
+    if request.bias is not None:
+        attention_checks.bias(request.bias, like)
+    learned = (*operands, request.q_norm_weight, request.k_norm_weight, request.bias)
     training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in learned)
-    group = checks.sharding(parallel, request.shard_sizes, grid, front + back)
+    group = attention_checks.sharding(parallel, request.shard_sizes, grid, front + back)
     scale = None if request.scale is None else checks.number("scale", request.scale)
     varying_scale = _varying(scale)
-    options = Options(
+    return Options(
         heads=heads,
         window=checks.frozen(request.window),
         shift=checks.frozen(request.shift),
@@ -271,7 +338,7 @@ def _checked(
         return_lse=request.return_lse,
         group=group,
         dim=1 if parallel is None else parallel.dim,
-        strategy="auto" if parallel is None else parallel.strategy,
+        strategy="auto" if parallel is None else parallel.strategy_name,
         chunks=None if parallel is None else parallel.chunks,
         shard_sizes=checks.frozen(request.shard_sizes),
         backend=selection.requested(),
@@ -279,23 +346,33 @@ def _checked(
         front=front,
         back=back,
         varying_scale=varying_scale,
+        unfused=request.unfused,
+        **_option_tensors(request, like),
     )
-    extras = Extras(
-        q_norm=request.q_norm_weight,
-        k_norm=request.k_norm_weight,
-        bias=bias,
-        cos=None if rope is None else rope.cos,
-        sin=None if rope is None else rope.sin,
-        key_lengths=None if lengths is None else checks.lengths("key_lengths", lengths, like),
+
+
+def _option_tensors(request: Request, like: Tensor) -> dict[str, Any]:
+    """The options that are tensors, by name. A repeated call makes these anew, and no others."""
+    bias, rope, lengths = request.bias, request.rope, request.key_lengths
+    return {
+        "q_norm": request.q_norm_weight,
+        "k_norm": request.k_norm_weight,
+        "bias": bias if bias is None or bias.dim() == 4 else bias[(None,) * (4 - bias.dim())],
+        "cos": None if rope is None else rope.cos,
+        "sin": None if rope is None else rope.sin,
+        "key_lengths": None
+        if lengths is None
+        else attention_checks.lengths("key_lengths", lengths, like),
         # Drawn out here: torch.compile would merge two equal ops that drew it themselves.
-        seed=draw_seed(like.device) if dropout_p > 0 else None,
-    )
-    return extras, options
+        "seed": draw_seed(like.device) if request.dropout_p > 0 else None,
+    }
 
 
 def _varying(value: float | None) -> Tensor | None:
-    """`value` as a tensor, once the compiler has seen it change. It would recompile for each float
-    that it has to pass to an op."""
+    """`value` as a tensor, once the compiler has seen it change; otherwise None.
+
+    The compiler would compile again for each float that it has to pass to an op.
+    """
     if value is None or not torch.compiler.is_dynamo_compiling():
         return None
     from torch.fx.experimental.symbolic_shapes import has_static_value

@@ -1,81 +1,72 @@
 """The op behind `attention`: q, k and v in, attention out."""
 
 import math
+from collections.abc import Sequence
 
 from torch import Tensor
 
-from seqfuse.layout.spec import SpecGrads, wide
-from seqfuse.ops import fakes, strategies
+from seqfuse.core.dtypes import wide
+from seqfuse.layout.heads import HeadLayout
+from seqfuse.layout.shards import as_grid, by_token
+from seqfuse.layout.spec import SpecGrads
+from seqfuse.ops import strategies
 from seqfuse.ops.backends.base import Attended, Cotangents
-from seqfuse.ops.call import Shapes, agree, by_token, sizes_as_tensor, sizes_from_tensor
+from seqfuse.ops.call import Call, Shapes
 from seqfuse.ops.library import AttentionOp, Outputs, Saved, Tensors
-from seqfuse.ops.options import Extras, Options
-from seqfuse.ops.strategies.base import Kept, Strategy, extras_gradients
+from seqfuse.ops.options import Options
+from seqfuse.ops.strategies.base import NOTHING_SAVED, SavedBuffers, option_gradients
 
 
-def _shapes(q: Tensor, key_shape: Tensors) -> Shapes:
-    grids = tuple(q.shape[1:-2]), tuple(key_shape[1:-2])
-    return Shapes(q.shape[0], *grids, key_shape[-2], key_shape[-1])
+class Attention(AttentionOp):
+    def shapes(self, operands: Tensors, options: Options) -> Shapes:
+        return _shapes(operands[0].shape, operands[1].shape)
+
+    def backward_shapes(self, saved: Saved) -> Shapes:
+        return _shapes(saved.cotangents[0].shape, saved.key_shape)
+
+    def forward(self, call: Call, operands: Tensors, options: Options) -> Outputs:
+        q, k, v = operands
+        with strategies.running(call, q, options) as strategy:
+            (out, lse), saved = strategy.attention((by_token(q, 2), by_token(k, 2), by_token(v, 2)))
+        grid = call.shapes.grid
+        return Outputs(
+            as_grid(out, grid), as_grid(lse, grid), *(saved if options.save else NOTHING_SAVED)
+        )
+
+    def fake_results(self, operands: Tensors) -> tuple[Tensor, Tensor]:
+        q = operands[0]
+        return q.new_empty(q.shape), q.new_empty(q.shape[:-1], dtype=wide(q.dtype))
+
+    def keep(
+        self, operands: Tensors, outputs: Outputs, options: Options
+    ) -> tuple[Tensors, Tensors]:
+        if options.may_stay:
+            return operands, outputs
+        return (None,) * 3, (None, None, *outputs[2:])  # the activations hold them, as attended
+
+    def backward(self, call: Call, saved: Saved) -> Tensors:
+        (dout, dlse), outputs, shapes = saved.cotangents, saved.outputs, call.shapes
+        with strategies.running(call, dout, saved.options, backward=True) as strategy:
+            local = None
+            if saved.options.may_stay:
+                q, k, v = (by_token(tensor, 2) for tensor in saved.operands)
+                local = (q, k, v), Attended(by_token(outputs.result, 2), by_token(outputs.lse, 1))
+            cotangents = Cotangents(by_token(dout, 2), None if dlse is None else by_token(dlse, 1))
+            keys = saved.key_shape[0], math.prod(shapes.key_grid), *saved.key_shape[-2:]
+            grads = dout.new_empty(cotangents.out.shape), dout.new_empty(keys), dout.new_empty(keys)
+            sums = SpecGrads.zeros(strategy.spec, bias=saved.wants("bias"))
+            buffers = SavedBuffers(outputs.activations, outputs.statistics)
+            strategy.attention_backward(local, buffers, cotangents, grads, sums)
+        grids = shapes.grid, shapes.key_grid, shapes.key_grid
+        return *map(as_grid, grads, grids), *option_gradients(sums, saved.options)
+
+    def fake_gradients(self, saved: Saved) -> Tensors:
+        dout = saved.cotangents[0]
+        return [dout.new_empty(shape) for shape in (dout.shape, saved.key_shape, saved.key_shape)]
 
 
-def _forward(operands: Tensors, extras: Extras, options: Options) -> Outputs:
-    q, k, v = operands
-    shapes = _shapes(q, k.shape)
-    sizes = agree({"q": q, "k": k, "v": v}, shapes, extras, options)
-    with strategies.running(q, shapes, extras, options, sizes) as strategy:
-        (out, lse), kept = strategy.attention((by_token(q, 2), by_token(k, 2), by_token(v, 2)))
-    kept = kept if options.save else Kept.new(q)
-    return Outputs(out.view(q.shape), lse.view(q.shape[:-1]), *kept, sizes_as_tensor(sizes, q))
+def _shapes(q: Sequence[int], k: Sequence[int]) -> Shapes:
+    return Shapes(q[0], tuple(q[1:-2]), tuple(k[1:-2]), HeadLayout(q[-2], k[-2], k[-1]))
 
 
-def _fake(operands: Tensors, extras: Extras, options: Options) -> Outputs:
-    q, k, _ = operands
-    lse = q.new_empty(q.shape[:-1], dtype=wide(q.dtype))
-    return Outputs(q.new_empty(q.shape), lse, *fakes.kept(q, _shapes(q, k.shape), options))
-
-
-def _keep(operands: Tensors, outputs: Outputs, options: Options) -> tuple[Tensors, Tensors]:
-    if options.may_stay:
-        return operands, outputs
-    return (None,) * 3, (None, None, *outputs[2:])  # the stash has them, as they were attended to
-
-
-def _backward(saved: Saved) -> Tensors:
-    dout, sizes = saved.cotangents[0], sizes_from_tensor(saved.outputs.sizes)
-    shapes = _shapes(dout, saved.key_shape)
-    with strategies.running(dout, shapes, saved.extras, saved.options, sizes, True) as strategy:
-        return _gradients(strategy, saved)
-
-
-def _gradients(strategy: Strategy, saved: Saved) -> Tensors:
-    dout, dlse = saved.cotangents
-    local = None
-    if saved.options.may_stay:
-        q, k, v = (by_token(tensor, 2) for tensor in saved.operands)
-        out, lse = saved.outputs[:2]
-        local = (q, k, v), Attended(by_token(out, 2), by_token(lse, 1))
-    # Viewed only once they are filled, so that a backend can hand its own results over.
-    shapes = dout.shape, saved.key_shape, saved.key_shape
-    dq, dk, dv = (dout.new_empty((s[0], math.prod(s[1:-2]), *s[-2:])) for s in shapes)
-    sums = SpecGrads.zeros(strategy.spec, bias=saved.wanted[-1])
-    cotangents = Cotangents(by_token(dout, 2), None if dlse is None else by_token(dlse, 1))
-    kept = Kept(saved.outputs.stash, saved.outputs.stats)
-    strategy.attention_backward(local, kept, cotangents, (dq, dk, dv), sums)
-    grads = (grad.view(shape) for grad, shape in zip((dq, dk, dv), shapes, strict=True))
-    return *grads, *extras_gradients(sums, saved.extras)
-
-
-def _gradient_like(saved: Saved) -> Tensors:
-    dout = saved.cotangents[0]
-    return [dout.new_empty(shape) for shape in (dout.shape, saved.key_shape, saved.key_shape)]
-
-
-OP = AttentionOp(
-    "attention",
-    ("Tensor q", "Tensor k", "Tensor v"),
-    _forward,
-    _fake,
-    _keep,
-    _backward,
-    _gradient_like,
-)
+OP = Attention("attention", ("Tensor q", "Tensor k", "Tensor v"))

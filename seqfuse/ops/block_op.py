@@ -1,90 +1,102 @@
 """The op behind `attention_block`: x and the weights in, the layer's output out."""
 
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
+from seqfuse.layout.heads import HeadLayout
+from seqfuse.layout.shards import as_grid, by_token
 from seqfuse.layout.spec import SpecGrads
-from seqfuse.ops import fakes, strategies
-from seqfuse.ops.backends.base import Weights
-from seqfuse.ops.call import Shapes, agree, by_token, sizes_as_tensor, sizes_from_tensor
-from seqfuse.ops.layer_gradients import bias_gradient, weight_gradient
+from seqfuse.ops import strategies
+from seqfuse.ops.call import Call, Shapes
 from seqfuse.ops.library import AttentionOp, Outputs, Saved, Tensors
-from seqfuse.ops.options import Extras, Options
-from seqfuse.ops.split_backward import Gradient, Later
-from seqfuse.ops.strategies.base import Kept, Projections, Strategy, extras_gradients
-
-
-def _shapes(x: Tensor, weights: Weights, options: Options) -> Shapes:
-    grid, head_dim = tuple(x.shape[1:-1]), weights.out_weight.shape[1] // options.heads
-    widths = x.shape[-1], weights.out_weight.shape[0]
-    return Shapes(x.shape[0], grid, grid, options.heads, head_dim, widths)
-
-
-def _forward(operands: Tensors, extras: Extras, options: Options) -> Outputs:
-    x, weights = operands[0], Weights(*operands[1:])
-    shapes = _shapes(x, weights, options)
-    sizes = agree({"x": x, **weights._asdict()}, shapes, extras, options)
-    with strategies.running(x, shapes, extras, options, sizes) as strategy:
-        y, kept = strategy.block(by_token(x, 1), weights)
-    kept = kept if options.save else Kept.new(x)
-    y = y.view(*x.shape[:-1], y.shape[-1])
-    return Outputs(y, x.new_empty(0), *kept, sizes_as_tensor(sizes, x))
-
-
-def _fake(operands: Tensors, extras: Extras, options: Options) -> Outputs:
-    x, weights = operands[0], Weights(*operands[1:])
-    kept = fakes.kept(x, _shapes(x, weights, options), options)
-    return Outputs(x.new_empty((*x.shape[:-1], weights.out_weight.shape[0])), x.new_empty(0), *kept)
-
-
-def _keep(operands: Tensors, outputs: Outputs, options: Options) -> tuple[Tensors, Tensors]:
-    return operands, (None, None, *outputs[2:])
-
-
-def _backward(saved: Saved) -> Tensors:
-    x, weights, options = saved.operands[0], Weights(*saved.operands[1:]), saved.options
-    shapes, sizes = _shapes(x, weights, options), sizes_from_tensor(saved.outputs.sizes)
-    with strategies.running(x, shapes, saved.extras, options, sizes, True) as strategy:
-        return _gradients(strategy, saved)
-
-
-def _gradients(strategy: Strategy, saved: Saved) -> Tensors:
-    x, weights = saved.operands[0], Weights(*saved.operands[1:])
-    sums = SpecGrads.zeros(strategy.spec, bias=saved.wanted[-1])
-    dx = x.new_empty(x.shape) if saved.wanted[0] else None
-    grads: list[Gradient] = [dx, None, None, None, None]
-
-    def layer(weight: int, rows: Tensor, dy: Tensor) -> None:
-        """A long reduction into a small result, which torch's matmul does best on every backend."""
-        both = Later(weight_gradient, rows, dy), Later(bias_gradient, dy)
-        for index, gradient in enumerate(both, weight):
-            if saved.wanted[index]:
-                grads[index] = gradient if saved.later and saved.later[index] else gradient()
-
-    strategy.block_backward(
-        by_token(x, 1),
-        weights,
-        Kept(saved.outputs.stash, saved.outputs.stats),
-        by_token(saved.cotangents[0], 1).contiguous(),
-        None if dx is None else by_token(dx, 1),
-        sums,
-        Projections(qkv=partial(layer, 1), out=partial(layer, 3)),
-    )
-    return *grads, *extras_gradients(sums, saved.extras)
-
-
-def _gradient_like(saved: Saved) -> Tensors:
-    pairs = zip(saved.operands, saved.wanted, strict=False)
-    return [operand.new_empty(operand.shape) if want else None for operand, want in pairs]
-
-
-OP = AttentionOp(
-    "attention_block",
-    ("Tensor x", "Tensor qkv_weight", "Tensor? qkv_bias", "Tensor out_weight", "Tensor? out_bias"),
-    _forward,
-    _fake,
-    _keep,
-    _backward,
-    _gradient_like,
+from seqfuse.ops.options import Options
+from seqfuse.ops.projections import Linear, PackedQKV, Weights
+from seqfuse.ops.strategies.base import (
+    NOTHING_SAVED,
+    SavedBuffers,
+    WeightGradients,
+    option_gradients,
 )
+from seqfuse.zero_bubble.layer_gradients import bias_gradient, weight_gradient
+from seqfuse.zero_bubble.split_backward import Gradient, Later
+
+OPERANDS = (
+    "Tensor x",
+    "Tensor qkv_weight",
+    "Tensor? qkv_bias",
+    "Tensor out_weight",
+    "Tensor? out_bias",
+)
+QKV_WEIGHT, OUT_WEIGHT = 1, 3  # their places; each is followed by its bias
+
+
+class AttentionBlock(AttentionOp):
+    def shapes(self, operands: Tensors, options: Options) -> Shapes:
+        x, (outputs, inner) = operands[0], operands[OUT_WEIGHT].shape
+        grid, layout = (
+            tuple(x.shape[1:-1]),
+            HeadLayout(options.heads, options.heads, inner // options.heads),
+        )
+        return Shapes(x.shape[0], grid, grid, layout, (x.shape[-1], outputs))
+
+    def backward_shapes(self, saved: Saved) -> Shapes:
+        return self.shapes(saved.operands, saved.options)
+
+    def forward(self, call: Call, operands: Tensors, options: Options) -> Outputs:
+        x = operands[0]
+        with strategies.running(call, x, options) as strategy:
+            y, saved = strategy.block(by_token(x, 1), _weights(call, operands))
+        return Outputs(
+            as_grid(y, call.shapes.grid), None, *(saved if options.save else NOTHING_SAVED)
+        )
+
+    def fake_results(self, operands: Tensors) -> tuple[Tensor, Tensor]:
+        x = operands[0]
+        return x.new_empty((*x.shape[:-1], operands[OUT_WEIGHT].shape[0])), x.new_empty(0)
+
+    def keep(
+        self, operands: Tensors, outputs: Outputs, options: Options
+    ) -> tuple[Tensors, Tensors]:
+        return operands, (None, None, *outputs[2:])
+
+    def backward(self, call: Call, saved: Saved) -> Tensors:
+        x, outputs = saved.operands[0], saved.outputs
+        grads: list[Gradient] = [None] * len(OPERANDS)
+
+        def layer(weight: int, rows: Tensor, dy: Tensor) -> None:
+            """A long reduction into a small result, so torch's matmul on every backend."""
+            both: list[Any] = [(weight_gradient, rows, dy), (bias_gradient, dy)]
+            for index, (gradient, *tensors) in enumerate(both, weight):
+                if saved.later and saved.later[index]:
+                    grads[index] = Later(gradient, *tensors)
+                elif saved.wanted[index]:
+                    grads[index] = gradient(*tensors)
+
+        with strategies.running(call, x, saved.options, backward=True) as strategy:
+            sums = SpecGrads.zeros(strategy.spec, bias=saved.wants("bias"))
+            grads[0] = dx = x.new_empty(x.shape) if saved.wanted[0] else None
+            strategy.block_backward(
+                by_token(x, 1),
+                _weights(call, saved.operands),
+                SavedBuffers(outputs.activations, outputs.statistics),
+                by_token(saved.cotangents[0], 1).contiguous(),
+                None if dx is None else by_token(dx, 1),
+                sums,
+                WeightGradients(qkv=partial(layer, QKV_WEIGHT), out=partial(layer, OUT_WEIGHT)),
+            )
+        return *grads, *option_gradients(sums, saved.options)
+
+    def fake_gradients(self, saved: Saved) -> Tensors:
+        pairs = zip(saved.operands, saved.wanted, strict=False)
+        return [operand.new_empty(operand.shape) if want else None for operand, want in pairs]
+
+
+def _weights(call: Call, operands: Tensors) -> Weights:
+    _, qkv_weight, qkv_bias, out_weight, out_bias = operands
+    qkv = PackedQKV(Linear(qkv_weight, qkv_bias), call.shapes.head_layout)
+    return Weights(qkv, Linear(out_weight, out_bias))
+
+
+OP = AttentionBlock("attention_block", OPERANDS)

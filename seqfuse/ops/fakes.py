@@ -4,51 +4,44 @@ No plan or table is made here: that would fix the sequence length, and recompile
 """
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from seqfuse.comm.group import rank_and_size
-from seqfuse.comm.heads_plan import heads_on_rank
-from seqfuse.layout.spec import wide
+from seqfuse.comm.plans.plan import SavedSizes, ShardSummary
+from seqfuse.comm.plans.registry import certain_kind
+from seqfuse.core.dtypes import wide
+from seqfuse.core.torch_internals import unknown_length
 from seqfuse.ops.call import Shapes
-from seqfuse.ops.options import Options
+from seqfuse.ops.options import Options, features_of
+from seqfuse.ops.strategies.local import Local
 
 
 def kept(like: Tensor, shapes: Shapes, options: Options) -> tuple[Tensor, ...]:
-    """`stash`, `stats` and `sizes`."""
+    """Fresh tensors like the outputs `activations`, `statistics` and `sizes`."""
     sizes = like.new_empty(0, dtype=torch.int64)
     if options.group is not None and options.shard_sizes is None:
         sizes = torch.empty((2, rank_and_size(options.group)[1]), dtype=torch.int64, device="cpu")
-    stash, stats = _lengths(like, shapes, options) if options.save else (0, 0)
-    return like.new_empty(stash), like.new_empty(stats, dtype=wide(like.dtype)), sizes
+    saved = _saved_sizes(shapes, options) if options.save else SavedSizes([], [])
+    activations, statistics = map(sum, saved) if saved else map(unknown_length, (like, like))
+    return like.new_empty(activations), like.new_empty(statistics, dtype=wide(like.dtype)), sizes
 
 
-def _lengths(like: Tensor, shapes: Shapes, options: Options) -> tuple[int, int]:
-    own = shapes.samples * math.prod(shapes.grid) * options.heads if shapes.projections else 0
+def _saved_sizes(shapes: Shapes, options: Options) -> SavedSizes | None:
+    """None if the plan or the other ranks decide them."""
+    layout, own = shapes.head_layout, shapes.samples * math.prod(shapes.grid)
     if options.group is None:
-        return 4 * own * shapes.head_dim, own
+        return Local.saved_sizes(layout, own) if shapes.projections else SavedSizes([], [])
+    if options.shard_sizes is None or options.front or options.back:
+        return None
     rank, ranks = rank_and_size(options.group)
-    undisputed = options.window is None and shapes.key_heads % ranks == 0
-    heads = options.strategy == "heads" or (options.strategy == "auto" and undisputed)
-    if not heads or options.shard_sizes is None or options.front or options.back:
-        return _unknown_length(like), _unknown_length(like)
+    features = features_of(options, layout.key_heads).of_plan
+    kind = certain_kind(
+        options.strategy, options.pattern.grouped, layout.key_heads, ranks, features
+    )
     grid = list(shapes.grid)
     grid[options.dim - 1] = sum(options.shard_sizes)
-    rows = shapes.samples * math.prod(grid) * heads_on_rank(shapes.key_heads, rank, ranks)
-    sharing = options.heads // shapes.key_heads
-    return (rows * (2 * sharing + 2) + own) * shapes.head_dim, rows * sharing
-
-
-def _unknown_length(like: Tensor) -> int:
-    """A length that the plan or the other ranks decide.
-
-    The public `new_dynamic_size` breaks the graph unless it is compiled with `fullgraph`, lest the
-    program branch on the length. Nothing but our backward op reads this one.
-    """
-    mode: Any = getattr(like, "fake_mode", None)
-    if mode is None or mode.shape_env is None:  # a meta tensor, which nothing compiles
-        return 0
-    allocate: Any = torch._library.fake_impl.allocate_size
-    return allocate(mode.shape_env)
+    tokens, projected = shapes.samples * math.prod(grid), own if shapes.projections else None
+    shard = ShardSummary(layout, rank, ranks, tokens, projected)
+    return None if kind is None else kind.predict_saved_sizes(shard)

@@ -1,231 +1,330 @@
-"""Registers an attention op with `torch.library`, under an `autograd.Function`.
+"""Registers an attention op with `torch.library`, and gives it its backward.
 
 Forward and backward are one opaque op each, so `torch.compile` sees no graph break and cannot
-reorder an exchange and the compute that hides it.
+reorder an exchange and the compute that hides it. An eager call that nothing watches skips the
+dispatcher in both directions (see `eager.py`).
 
 Under `mode="reduce-overhead"` Inductor records ops in CUDA graphs, unless they carry a tag. A tag
 holds for all calls, so each op has two overloads: `default` is tagged, and `recordable` is not.
 """
 
-import re
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from seqfuse.comm.agreement import peers_of, raising_together
+from seqfuse.comm.in_step import in_step
 from seqfuse.comm.ordering import keep_in_order
-from seqfuse.derivatives import backward_only, no_second_derivative, transformed
-from seqfuse.ops.autocast import without_autocast
-from seqfuse.ops.options import EXTRAS_SCHEMA, OPTIONS_SCHEMA, Extras, Options
-from seqfuse.ops.split_backward import Asked, Gradient, split_backward
+from seqfuse.core.autocast import without_autocast
+from seqfuse.core.derivatives import backward_only, no_second_derivative, transformed
+from seqfuse.core.dtypes import wide
+from seqfuse.core.torch_internals import below_autograd
+from seqfuse.ops import eager, fakes
+from seqfuse.ops.backends import selection
+from seqfuse.ops.call import Call, Shapes, prepare
+from seqfuse.ops.options import (
+    LEARNED,
+    Options,
+    features_of,
+    learned_of,
+    schema,
+    tensors_of,
+    with_tensors,
+    without_tensors,
+)
+from seqfuse.ops.shard_sizes import exchanged_sizes, sizes_as_tensor, sizes_from_tensor
+from seqfuse.zero_bubble.split_backward import Asked, Gradient, split_backward
 
 Tensors = Sequence[Any]  # each a Tensor or None
-LEARNED_EXTRAS = 3
+_LEARNED_PLACES = [Options._fields.index(name) for name in LEARNED]
+_LEADING = max(_LEARNED_PLACES) + 1  # the options up to the last one that gets a gradient
 
 
 class Outputs(NamedTuple):
-    """What a forward op returns. Tensors that a call does not need are empty."""
+    """What a forward op returns. One that a call does not need is None, or in the op empty."""
 
-    result: Tensor
-    second: Tensor  # `attention`: the log-sum-exp. `attention_block`: empty
-    stash: Tensor  # flat; whatever else the strategy keeps for backward
-    stats: Tensor  # the same in float32
-    sizes: Tensor  # the shard sizes, if they were exchanged
+    result: Any
+    lse: Any = None  # `attention` only
+    activations: Any = None  # flat; whatever else the strategy keeps for backward
+    statistics: Any = None  # the same in float32
+    sizes: Any = None  # the shard sizes, if they were exchanged
 
 
 class Saved(NamedTuple):
-    """What a backward op gets. Operands and outputs that it does not read are None."""
+    """What backward gets. Operands and outputs that it does not read are None."""
 
-    cotangents: Tensors  # of `result` and `second`
+    cotangents: Tensors  # of `result` and `lse`
     operands: Tensors
     outputs: Outputs
-    extras: Extras
     options: Options
     key_shape: Sequence[int]  # of the second operand
-    wanted: Sequence[bool]  # for each operand and learned extra
+    wanted: Sequence[bool]  # for each operand and learned option
     later: Sequence[bool] = ()  # of those, the ones that may be returned as `Later`
 
+    def wants(self, option: str) -> bool:
+        """Whether the gradient of this learned option is wanted."""
+        return self.wanted[len(self.operands) + LEARNED.index(option)]
 
-Forward = Callable[[Tensors, Extras, Options], Outputs]
-Backward = Callable[[Saved], Tensors]
 
-
-class AttentionOp:
-    """Calling it runs `forward`, or `fake` when tracing, and records `backward`.
+class AttentionOp(ABC):
+    """Calling it runs `forward` through the dispatcher, or its fake when tracing.
 
     Args:
-        operands: the schema of the op's own tensors.
-        keep: from the operands and outputs, those that backward reads, and None for the others.
-        gradient_like: for each operand, a fresh tensor like its gradient.
+        operands: the schema of each of the op's own tensors.
     """
 
-    def __init__(
-        self,
-        name: str,
-        operands: Sequence[str],
-        forward: Forward,
-        fake: Forward,
-        keep: Callable[[Tensors, Outputs, Options], tuple[Tensors, Tensors]],
-        backward: Backward,
-        gradient_like: Backward,
-    ) -> None:
-        self._count, self._keep, self._eager_backward = len(operands), keep, backward
-        self._outputs = len(Outputs._fields)
-        shared = f"{EXTRAS_SCHEMA}, {OPTIONS_SCHEMA}"
-
-        def run_forward(*arguments: Any) -> tuple[Tensor, ...]:
-            with without_autocast(arguments[0]):
-                # Detached, since autograd forbids changing a view that was made inside an op.
-                inputs, extras, options = self._unflatten(arguments)
-                return tuple(t.detach() for t in forward(inputs, extras, options.with_scale_read()))
-
-        def run_backward(*arguments: Any) -> tuple[Tensor, ...]:
-            with without_autocast(arguments[0]):
-                return self._gradients(_with_scale_read(backward), arguments)
-
-        self.run_forward, self.run_backward = run_forward, run_backward
-        names = ["dsecond", *(operand.split()[1] for operand in operands), *Outputs._fields]
-        saved = ", ".join(f"Tensor? {name}" for name in names)
-        required = re.sub(r"=\w+", "", shared)  # defaults serve programs exported without them
+    def __init__(self, name: str, operands: Sequence[str]) -> None:
+        self.operand_names = [operand.split()[1] for operand in operands]
+        self._count = len(operands)
+        # The places of the arguments that get a gradient.
+        self._slots = [*range(self._count), *(self._count + place for place in _LEARNED_PLACES)]
+        saved = ", ".join(f"Tensor? {n}" for n in ("dlse", *self.operand_names, *Outputs._fields))
         for overload, tags in (("", (torch.Tag.cudagraph_unsafe,)), (".recordable", ())):
             forward_op = torch.library.custom_op(
                 f"seqfuse::{name}{overload}",
-                run_forward,
+                self.run_forward,
                 mutates_args=(),
-                schema=f"({', '.join(operands)}, {shared}) -> {_tensors(self._outputs)}",
+                schema=f"({', '.join(operands)}, {schema(defaults=True)}) "
+                f"-> {_tensors(len(Outputs._fields))}",
                 tags=tags,
             )
-            forward_op.register_fake(lambda *arguments: tuple(fake(*self._unflatten(arguments))))
-            remember = partial(self._remember, recordable=bool(overload))
-            forward_op.register_autograd(self._backward, setup_context=remember)
+            forward_op.register_fake(self._fake_forward)
+            remember = partial(self._remember_arguments, recordable=bool(overload))
+            forward_op.register_autograd(self._differentiate, setup_context=remember)
             backward_only(forward_op, saves="save")
+
             backward_op = torch.library.custom_op(
                 f"seqfuse::{name}_backward{overload}",
-                run_backward,
+                self.run_backward,
                 mutates_args=(),
-                schema=f"(Tensor dresult, {saved}, {required}, SymInt[] key_shape, bool[] wanted) "
-                f"-> {_tensors(self._count + LEARNED_EXTRAS)}",
+                schema=f"(Tensor dresult, {saved}, {schema(defaults=False)}, SymInt[] key_shape, "
+                f"bool[] wanted) -> {_tensors(len(self._slots))}",
                 tags=tags,
             )
-            backward_op.register_fake(
-                lambda *arguments: self._gradients(_with_extras(gradient_like), arguments)
-            )
+            backward_op.register_fake(self._fake_backward)
             no_second_derivative(backward_op)
+
         forwards, backwards = (getattr(torch.ops.seqfuse, n) for n in (name, f"{name}_backward"))
         self.forward_op, self.recordable_forward_op = forwards.default, forwards.recordable
         self.backward_op, self.recordable_backward_op = backwards.default, backwards.recordable
         for op in (self.forward_op, self.backward_op):
             keep_in_order(op, lambda arguments: arguments["group"] is not None)
 
-    def __call__(self, operands: Tensors, extras: Extras, options: Options) -> tuple[Tensor, ...]:
-        outputs: tuple[Tensor, ...]
-        eager = not torch.compiler.is_compiling()
-        if eager and transformed():  # the op sets `save` again, on each run that needs it
-            outputs = self.forward_op(*operands, *extras, *options._replace(save=False))
-        elif options.save and eager:
-            outputs = _Function.apply(*operands, *extras, *options, self)
-        elif not eager and _recordable(extras, options):
-            outputs = self.recordable_forward_op(*operands, *extras, *options)
+    @abstractmethod
+    def shapes(self, operands: Tensors, options: Options) -> Shapes: ...
+
+    @abstractmethod
+    def forward(self, call: Call, operands: Tensors, options: Options) -> Outputs:
+        """All outputs but `sizes`. Autograd and autocast must be off."""
+
+    @abstractmethod
+    def fake_results(self, operands: Tensors) -> tuple[Tensor, Tensor]:
+        """Fresh tensors like `result` and `lse`."""
+
+    @abstractmethod
+    def keep(
+        self, operands: Tensors, outputs: Outputs, options: Options
+    ) -> tuple[Tensors, Tensors]:
+        """The operands and outputs that backward reads, and None for the others."""
+
+    @abstractmethod
+    def backward_shapes(self, saved: Saved) -> Shapes:
+        """What `shapes` gave in forward."""
+
+    @abstractmethod
+    def backward(self, call: Call, saved: Saved) -> Tensors:
+        """The gradient of each operand and learned option, if it is wanted."""
+
+    @abstractmethod
+    def fake_gradients(self, saved: Saved) -> Tensors:
+        """For each operand whose gradient is wanted, a fresh tensor like it."""
+
+    def __call__(self, operands: Tensors, options: Options) -> Sequence[Tensor]:
+        outputs: Sequence[Tensor]
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager and transformed():  # the op sets `save` again, on each run that needs it
+            outputs = self.forward_op(*operands, *options._replace(save=False))
+        elif is_eager and options.save:
+            with torch.no_grad():
+                computed = Outputs(*self.forward_op(*operands, *options))
+            outputs = self.with_backward(None, operands, options, computed)
+        elif not is_eager and _recordable(options):
+            outputs = self.recordable_forward_op(*operands, *options)
         else:  # the op carries the same backward, for the compiler and for export
-            outputs = self.forward_op(*operands, *extras, *options)
+            outputs = self.forward_op(*operands, *options)
         return outputs
 
-    def _unflatten(self, arguments: Sequence[Any]) -> tuple[Tensors, Extras, Options]:
-        end = self._count + len(Extras._fields)
-        extras = Extras(*arguments[self._count : end])
-        return arguments[: self._count], extras, Options(*arguments[end:])
+    def prepare(self, operands: Tensors, options: Options) -> Call:
+        """Check that the backend can run, agree with the other ranks, and find the `Call`."""
+        like, shapes = operands[0], self.shapes(operands, options)
+        peers, sizes = peers_of(options.group, options.shard_sizes), None
+        if options.backend != "auto":
+            layout = shapes.head_layout
+            used = features_of(options, layout.key_heads).of_backend
+            with raising_together(peers):
+                if error := selection.unsupported_reason(
+                    options.backend, like, layout.head_dim, used
+                ):
+                    raise error
+        if peers is not None:
+            named = dict(zip(self.operand_names, operands, strict=True))
+            sizes = exchanged_sizes(peers, named, (shapes.grid, shapes.key_grid), options)
+        with in_step(options.group, shared=(ValueError,)):
+            return prepare(like, shapes, options, sizes if options.shard_sizes is None else None)
+
+    def with_backward(
+        self, call: Call | None, operands: Tensors, options: Options, outputs: Outputs
+    ) -> Sequence[Tensor]:
+        """`outputs`, which were computed with autograd off, joined to its graph if they need be."""
+        if not options.save:
+            return outputs
+        return _Backward.apply(*operands, *options[:_LEADING], (self, call, options, outputs))
+
+    def run_forward(self, *arguments: Any) -> tuple[Tensor, ...]:
+        """The forward op's kernel."""
+        operands = arguments[: self._count]
+        like, options = operands[0], Options(*arguments[self._count :]).with_scale_read()
+        with without_autocast(like):
+            call = self.prepare(operands, options)
+            result, lse, activations, statistics, _ = self.forward(call, operands, options)
+        sizes = None if call.sizes is None else sizes_as_tensor(call.sizes)
+        dtypes = like.dtype, like.dtype, like.dtype, wide(like.dtype), torch.int64
+        # Detached, since autograd forbids changing a view that was made inside an op.
+        return tuple(
+            like.new_empty(0, dtype=dtype) if output is None else output.detach()
+            for output, dtype in zip(
+                (result, lse, activations, statistics, sizes), dtypes, strict=True
+            )
+        )
+
+    def run_backward(self, *arguments: Any) -> tuple[Tensor, ...]:
+        """The backward op's kernel."""
+        saved = self._saved(arguments)
+        return _as_results(self._gradients(None, saved), saved)
+
+    def _fake_forward(self, *arguments: Any) -> tuple[Tensor, ...]:
+        operands, options = arguments[: self._count], Options(*arguments[self._count :])
+        kept = fakes.kept(operands[0], self.shapes(operands, options), options)
+        return *self.fake_results(operands), *kept
+
+    def _fake_backward(self, *arguments: Any) -> tuple[Tensor, ...]:
+        saved = self._saved(arguments)
+        learned = (t if t is None else t.new_empty(t.shape) for t in learned_of(saved.options))
+        return _as_results([*self.fake_gradients(saved), *learned], saved)
+
+    def _saved(self, arguments: Sequence[Any]) -> Saved:
+        """The backward op's arguments, by name."""
+        start = 2 + self._count
+        end = start + len(Outputs._fields)
+        outputs, options = Outputs(*arguments[start:end]), Options(*arguments[end:-2])
+        return Saved(arguments[:2], arguments[2:start], outputs, options, *arguments[-2:])
+
+    def _gradients(self, call: Call | None, saved: Saved) -> Tensors:
+        like = saved.cotangents[0]
+        if call is None:
+            saved = saved._replace(options=saved.options.with_scale_read())
+            shapes, sizes = self.backward_shapes(saved), sizes_from_tensor(saved.outputs.sizes)
+            with in_step(saved.options.group, shared=(ValueError,)):
+                call = prepare(like, shapes, saved.options, sizes)
+        with without_autocast(like):
+            return self.backward(call, saved)
+
+    def _remember_arguments(
+        self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor], recordable: bool
+    ) -> None:
+        options = Options(*inputs[self._count :])
+        self._remember(ctx, None, inputs[: self._count], options, Outputs(*output), recordable)
 
     def _remember(
-        self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor], recordable: bool = False
+        self,
+        ctx: Any,
+        call: Call | None,
+        operands: Tensors,
+        options: Options,
+        outputs: Outputs,
+        recordable: bool = False,
     ) -> None:
-        ctx.recordable = recordable
-        operands, extras, ctx.options = self._unflatten(inputs)
-        ctx.key_shape = operands[1].shape
-        operands, outputs = self._keep(operands, Outputs(*output), ctx.options)
-        ctx.save_for_backward(*operands, *outputs, *extras)
-        made = Outputs(*output)
-        constant = [made.stash, made.sizes, *[made.second] * (not ctx.options.return_lse)]
-        # Where no operand is kept, `stats` leads a second derivative to its refusal, not to zero.
-        ctx.mark_non_differentiable(*constant, *[made.stats] * (operands[0] is not None))
+        """`call` is given if forward did not pass the dispatcher."""
+        result, bare = outputs.result, without_tensors(options) if call is None else call.options
+        result_like = result.shape, result.dtype, result.device
+        ctx.remembered = call, bare, operands[1].shape, result_like, recordable
+        operands, kept = self.keep(operands, outputs, options)
+        ctx.save_for_backward(*operands, *kept, *tensors_of(options))
+        constant = [outputs.activations, outputs.sizes, None if options.return_lse else outputs.lse]
+        # Where no operand is kept, `statistics` leads a second derivative to its refusal.
+        constant.append(None if operands[0] is None else outputs.statistics)
+        ctx.mark_non_differentiable(*(output for output in constant if output is not None))
         ctx.set_materialize_grads(False)
-        ctx.result_like = output[0].shape, output[0].dtype, output[0].device
 
-    def _backward(self, ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        given = cotangents[0], cotangents[1] if ctx.options.return_lse else None
+    def _differentiate(self, ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        call, bare, key_shape, (shape, dtype, device), recordable = ctx.remembered
+        given = cotangents[0], cotangents[1] if bare.return_lse else None
+        count, slots = self._count + _LEADING, self._slots
 
         def compute(asked: Asked) -> Sequence[Gradient]:
-            dresult, dsecond = given
+            dresult, dlse = given
             if dresult is None:
-                shape, dtype, device = ctx.result_like
                 dresult = torch.zeros(shape, dtype=dtype, device=device)
             # Attention's backward runs only once, so it also gives what a later pass may want.
-            wanted = [now or later for now, later in zip(*asked, strict=True)]
-            arguments = dresult, dsecond, *ctx.saved_tensors, *ctx.options, ctx.key_shape, wanted
-            if not any(asked.later):
-                op = self.recordable_backward_op if ctx.recordable else self.backward_op
-                return op(*arguments)
-            with without_autocast(dresult):  # an op could not return what is left to do
-                return self._eager_backward(self._saved(arguments)._replace(later=asked.later))
+            later = [asked.later[slot] for slot in slots]
+            wanted = [asked.now[slot] or asked.later[slot] for slot in slots]
+            tensors, end = ctx.saved_tensors, self._count + len(Outputs._fields)
+            operands, outputs = tensors[: self._count], Outputs(*tensors[self._count : end])
+            options = with_tensors(bare, tensors[end:])
+            saved = Saved((dresult, dlse), operands, outputs, options, key_shape, wanted, later)
+            if call is not None and eager.is_plain_backward((dresult, dlse, *tensors)):
+                with below_autograd():
+                    grads = self._gradients(call, saved)
+            elif any(later):  # an op could not return what is left to do
+                grads = self._gradients(call, saved)
+            else:
+                if call is not None and call.sizes is not None:
+                    outputs = outputs._replace(sizes=sizes_as_tensor(call.sizes))
+                op = self.recordable_backward_op if recordable else self.backward_op
+                grads = op(dresult, dlse, *operands, *outputs, *options, key_shape, wanted)
+            by_place = dict(zip(slots, grads, strict=True))
+            return [by_place.get(place) for place in range(count)]
 
-        count = self._count + LEARNED_EXTRAS
         grads = split_backward(ctx, given, count, compute, keep_all=True)
         return *grads, *(None,) * (len(ctx.needs_input_grad) - count)
 
-    def _saved(self, arguments: Sequence[Any]) -> Saved:
-        start = 2 + self._count
-        end = start + self._outputs
-        operands, extras, options = self._unflatten((*arguments[2:start], *arguments[end:-2]))
-        outputs = Outputs(*arguments[start:end])
-        return Saved(arguments[:2], operands, outputs, extras, options, *arguments[-2:])
 
-    def _gradients(self, backward: Backward, arguments: Sequence[Any]) -> tuple[Tensor, ...]:
-        """An op cannot return None, so a gradient that is not wanted is an empty tensor."""
-        saved = self._saved(arguments)
-        return tuple(
-            grad.detach() if want else arguments[0].new_empty(0)
-            for grad, want in zip(backward(saved), saved.wanted, strict=True)
-        )
-
-
-class _Function(torch.autograd.Function):
-    """The last argument is the `AttentionOp`."""
+class _Backward(torch.autograd.Function):
+    """Takes the tensors that may get a gradient, then the arguments of `with_backward`."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        *inputs, ctx.op = arguments
-        outputs: tuple[Tensor, ...] = ctx.op.forward_op(*inputs)
-        ctx.op._remember(ctx, inputs, outputs)
-        return outputs
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
+        ctx.op, call, options, outputs = arguments[-1]
+        ctx.op._remember(ctx, call, arguments[: -1 - _LEADING], options, outputs)
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         op: AttentionOp = ctx.op
-        return op._backward(ctx, *cotangents)
+        return op._differentiate(ctx, *cotangents)
 
 
-def _recordable(extras: Extras, options: Options) -> bool:
+def _recordable(options: Options) -> bool:
     """Whether replaying the call's launches repeats it, whatever values its tensors have by then.
 
     Not if it talks to other ranks, or if the host reads a varying scale or the key lengths: it
     does for those on the CPU, and `flash` does for all.
     """
-    lengths = extras.key_lengths
+    lengths = options.key_lengths
     reads_lengths = lengths is not None and (lengths.is_cpu or options.backend == "flash")
     return options.group is None and not reads_lengths and options.varying_scale is None
 
 
-def _with_scale_read(backward: Backward) -> Backward:
-    return lambda saved: backward(saved._replace(options=saved.options.with_scale_read()))
-
-
-def _with_extras(gradient_like: Backward) -> Backward:
-    def fake(saved: Saved) -> Tensors:
-        learned = saved.extras[:LEARNED_EXTRAS]
-        return *gradient_like(saved), *(t if t is None else t.new_empty(t.shape) for t in learned)
-
-    return fake
+def _as_results(grads: Tensors, saved: Saved) -> tuple[Tensor, ...]:
+    """An op cannot return None, so a gradient that is not wanted is an empty tensor."""
+    pairs = zip(grads, saved.wanted, strict=True)
+    return tuple(
+        grad.detach() if want else saved.cotangents[0].new_empty(0) for grad, want in pairs
+    )
 
 
 def _tensors(count: int) -> str:

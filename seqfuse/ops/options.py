@@ -1,46 +1,73 @@
-"""The checked arguments of a call, in the plain types that a `torch.library` op can take."""
+"""The table of a call's options, in the plain types that a `torch.library` op can take.
 
+Each option is declared here once. The ops' schemas, the gradient slots, the digest that the ranks
+compare and the features of a call all follow from its row.
+
+Only append to the table, and give a new row a default: exported programs store the ops' arguments.
+"""
+
+import operator
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from torch import Tensor
 
+from seqfuse.layout.patterns import Pattern, Windows
 
-class Extras(NamedTuple):
-    """The optional tensors. The first three may take a gradient."""
 
-    q_norm: Tensor | None = None
-    k_norm: Tensor | None = None
-    bias: Tensor | None = None
-    cos: Tensor | None = None
-    sin: Tensor | None = None
-    key_lengths: Tensor | None = None
-    seed: Tensor | None = None
+class Option(NamedTuple):
+    """What is declared about one field of `Options`."""
+
+    schema: str  # its type in an op's schema
+    feature: str = ""  # what a call uses once the value is not None, False or 0
+    learned: bool = False  # whether it is a tensor that gets a gradient
+    numbered: bool = False  # whether its effect depends on a token's place in the sequence
+    for_backends: bool = True  # whether a backend must list the feature
+    for_plans: bool = True  # whether a plan must; not if it acts on each score wherever that is
+    compared: bool = True  # whether all ranks must pass the same value
+    label: str = ""  # its name in the error that they do not, if it is not the field's
+
+
+Ints = Sequence[int] | None
+_REPLICATED = Option("SymInt", "replicated", for_backends=False, label="replicated")
 
 
 class Options(NamedTuple):
-    heads: int
-    window: Sequence[int] | None
-    shift: Sequence[int] | None
-    causal: bool
-    scale: float | None
-    norm_eps: float
-    halves: bool
-    packed: bool  # the samples' keys lie one after another in one sample of k and v
-    dropout_p: float
-    return_lse: bool
-    group: str | None  # None is one device
-    dim: int
-    strategy: str
-    chunks: int | None
-    shard_sizes: Sequence[int] | None
-    backend: str
-    save: bool  # whether backward may follow
-    front: int = 0  # tokens that every rank holds before its shard
-    back: int = 0
-    varying_scale: Tensor | None = None  # on the CPU; `scale`, in a graph for all its values
+    q_norm: Annotated[Tensor | None, Option("Tensor?", "qk_norm", learned=True)]
+    k_norm: Annotated[Tensor | None, Option("Tensor?", "qk_norm", learned=True)]
+    bias: Annotated[Tensor | None, Option("Tensor?", "bias", learned=True, numbered=True)]
+    cos: Annotated[Tensor | None, Option("Tensor?", "rope", label="rope")]
+    sin: Annotated[Tensor | None, Option("Tensor?", compared=False)]  # it is like `cos`
+    key_lengths: Annotated[Tensor | None, Option("Tensor?", "key_lengths", numbered=True)]
+    seed: Annotated[Tensor | None, Option("Tensor?")]  # of dropout
+    heads: Annotated[int, Option("int")]
+    window: Annotated[Ints, Option("SymInt[]?", "window")]
+    shift: Annotated[Ints, Option("SymInt[]?")]
+    causal: Annotated[bool, Option("bool", "causal")]
+    scale: Annotated[float | None, Option("float?")]
+    norm_eps: Annotated[float, Option("float")]
+    halves: Annotated[bool, Option("bool")]  # how RoPE pairs the channels
+    # The samples' keys lie one after another in one sample of k and v.
+    packed: Annotated[bool, Option("bool", "packed keys")]
+    dropout_p: Annotated[float, Option("float", "dropout_p", numbered=True)]
+    return_lse: Annotated[bool, Option("bool", "return_lse")]
+    group: Annotated[str | None, Option("str?", compared=False)]  # None is one device
+    dim: Annotated[int, Option("int")]
+    strategy: Annotated[str, Option("str")]
+    chunks: Annotated[int | None, Option("int?")]
+    shard_sizes: Annotated[Ints, Option("SymInt[]?")]
+    backend: Annotated[str, Option("str", compared=False)]
+    save: Annotated[bool, Option("bool", compared=False)]  # whether backward may follow
+    # The tokens that every rank holds before and after its shard.
+    front: Annotated[int, _REPLICATED] = 0
+    back: Annotated[int, _REPLICATED] = 0
+    # `scale` on the CPU, in a graph that serves all its values.
+    varying_scale: Annotated[Tensor | None, Option("Tensor?", compared=False)] = None
+    # Why the projections run outside the op, for `explain`.
+    unfused: Annotated[str | None, Option("str?", compared=False)] = None
 
     def with_scale_read(self) -> "Options":
+        """The same options, with `varying_scale` moved into `scale`."""
         if self.varying_scale is None:
             return self
         return self._replace(scale=self.varying_scale.item(), varying_scale=None)
@@ -54,14 +81,72 @@ class Options(NamedTuple):
         """Whether the arguments alone show that no group crosses a shard, so no token need move."""
         if self.group is None:
             return True
-        apart = self.window is not None and self.window[self.dim - 1] == 1
-        return apart and self.strategy in ("auto", "windows")
+        return self.strategy in ("auto", "windows") and self.pattern.stays_on(self.dim - 1)
+
+    @property
+    def pattern(self) -> Pattern:
+        window, shift = (None if s is None else tuple(s) for s in (self.window, self.shift))
+        return Windows(window, shift, self.causal)
 
 
-EXTRAS_SCHEMA = ", ".join(f"Tensor? {name}" for name in Extras._fields)
-OPTIONS_SCHEMA = (
-    "int heads, SymInt[]? window, SymInt[]? shift, bool causal, float? scale, float norm_eps, "
-    "bool halves, bool packed, float dropout_p, bool return_lse, str? group, int dim, "
-    "str strategy, int? chunks, SymInt[]? shard_sizes, str backend, bool save, "
-    "SymInt front=0, SymInt back=0, Tensor? varying_scale=None"
-)
+TABLE: dict[str, Option] = {
+    name: kind.__metadata__[0] for name, kind in Options.__annotations__.items()
+}
+TENSORS = tuple(name for name, option in TABLE.items() if option.schema == "Tensor?")
+LEARNED = tuple(name for name, option in TABLE.items() if option.learned)
+tensors_of = operator.attrgetter(*TENSORS)
+learned_of = operator.attrgetter(*LEARNED)
+
+# Features that no single option decides.
+GROUPED_HEADS, LSE_GRADIENT = "grouped heads", "a gradient for the log-sum-exp"
+NUMBERED = frozenset(option.feature for option in TABLE.values() if option.numbered)
+_NOT_FOR_BACKENDS = {option.feature for option in TABLE.values() if not option.for_backends}
+_NOT_FOR_PLANS = {option.feature for option in TABLE.values() if not option.for_plans}
+
+
+class Features(NamedTuple):
+    """What a call uses. A backend or a plan that does not list one of them refuses the call."""
+
+    of_backend: frozenset[str]
+    of_plan: frozenset[str]
+
+
+def features_of(options: Options, key_heads: int) -> Features:
+    pairs = zip(TABLE.values(), options, strict=True)
+    used = {option.feature for option, value in pairs if option.feature and _is_set(value)}
+    used |= {GROUPED_HEADS} if key_heads != options.heads else set()
+    # Among ranks it always travels. On one device, only backward shows whether there is one.
+    travels = options.group is not None and options.return_lse and options.save
+    of_backend = used - _NOT_FOR_BACKENDS | ({LSE_GRADIENT} if travels else set())
+    return Features(frozenset(of_backend), frozenset(used - _NOT_FOR_PLANS))
+
+
+def schema(defaults: bool) -> str:
+    """The options as the arguments of an op."""
+    given = Options._field_defaults if defaults else {}
+    return ", ".join(
+        f"{option.schema} {name}" + (f"={given[name]!r}" if name in given else "")
+        for name, option in TABLE.items()
+    )
+
+
+def with_tensors(options: Options, tensors: Sequence[Tensor | None]) -> Options:
+    """`options` with other values for its `TENSORS`."""
+    values = list(options)
+    for place, tensor in zip(_TENSOR_PLACES, tensors, strict=True):
+        values[place] = tensor
+    return Options._make(values)
+
+
+def without_tensors(options: Options) -> Options:
+    """What may be kept of `options` without keeping any tensor alive."""
+    return with_tensors(options, _NO_TENSORS)
+
+
+def _is_set(value: Any) -> bool:
+    """A symbolic size counts as set, since asking would make the compiler specialise on it."""
+    return value is not None and (not isinstance(value, (int, float)) or value != 0)
+
+
+_TENSOR_PLACES = [Options._fields.index(name) for name in TENSORS]
+_NO_TENSORS = (None,) * len(TENSORS)

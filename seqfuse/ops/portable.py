@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.jit._trace import TracerWarning, is_tracing
 
-from seqfuse.ops import api, checks
+from seqfuse.core import checks
+from seqfuse.ops import api
 
 # In a trace a size is a tensor, so every check of a shape would warn. torch silences its own too.
 warnings.filterwarnings("ignore", category=TracerWarning, module=r"seqfuse\.")

@@ -11,8 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqfuse.ops import api, checks, portable
-from seqfuse.ops.autocast import autocast
+from seqfuse.core import checks
+from seqfuse.core.autocast import autocast
+from seqfuse.core.dtypes import DTYPES
+from seqfuse.ops import api, portable
 
 
 def scaled_dot_product_attention(
@@ -83,8 +85,8 @@ def scaled_dot_product_attention(
 
 def _check_operands(q: Tensor, k: Tensor, v: Tensor) -> None:
     for name, tensor in (("query", q), ("key", k), ("value", v)):
-        if isinstance(tensor, Tensor) and tensor.dtype not in checks.DTYPES:
-            raise RuntimeError(f"{name} must have a dtype of {checks.DTYPES}, got {tensor.dtype}")
+        if isinstance(tensor, Tensor) and tensor.dtype not in DTYPES:
+            raise RuntimeError(f"{name} must have a dtype of {DTYPES}, got {tensor.dtype}")
         checks.tensor(name, tensor)
         if tensor.dtype != q.dtype or tensor.device != q.device:
             raise RuntimeError(
@@ -163,7 +165,7 @@ def _by_token(x: Tensor, batch: Sequence[int], heads: int, head_dim: int) -> Ten
 def _check_mask(mask: Tensor, scores: Sequence[int], query: Tensor) -> None:
     if not isinstance(mask, Tensor):
         raise TypeError(f"attn_mask must be a tensor or None, got {type(mask).__name__}")
-    if mask.dtype not in (torch.bool, *checks.DTYPES) or mask.device != query.device:
+    if mask.dtype not in (torch.bool, *DTYPES) or mask.device != query.device:
         raise RuntimeError(
             f"attn_mask must be boolean or floating-point, on {query.device}, "
             f"got {mask.dtype} on {mask.device}"

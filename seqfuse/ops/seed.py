@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy
 
 from seqfuse.comm.ordering import has_backward, memory_budget
+from seqfuse.core.torch_internals import in_functorch_transform
 from seqfuse.layout.dropout import new_seed
 
 
 def draw_seed(device: torch.device) -> Tensor:
     """The next seed from torch's generator for `device`, in eager and in compiled code alike."""
     # `vmap` decides whether samples share random numbers, and it sees only torch's own draws.
-    if not torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+    if not torch.compiler.is_compiling() or in_functorch_transform():
         return new_seed(device)
     # The compiler merges ops whose arguments are equal, but never two empty tensors.
     seed: Tensor = _op(torch.empty(2, dtype=torch.int32, device=device))

@@ -56,12 +56,11 @@ def run(dtype: torch.dtype) -> bool:
     say(f"{'backend':8}{'layer':17}{'worst tensor':27}{'error':>9}{'limit':>9}  result")
     passed = True
     for backend in selection.NAMES:
-        obstacle = selection.obstacle(
-            backend, torch.empty(0, dtype=dtype, device=device), HEAD_DIM, None
-        )
-        obstacle_text = next(filter(None, _from_all(obstacle and str(obstacle))), None)
-        if obstacle_text:
-            say(f"{backend:8}not usable: {obstacle_text}")
+        like = torch.empty(0, dtype=dtype, device=device)
+        refusal = selection.unsupported_reason(backend, like, HEAD_DIM)
+        reason = next(filter(None, _from_all(refusal and str(refusal))), None)
+        if reason:
+            say(f"{backend:8}not usable: {reason}")
             continue
         for case in cases(device.type == "cuda"):
             share, row = max(_from_all(_compare(case, backend, dtype, device)))

@@ -2,10 +2,11 @@
 
 import math
 
-from seqfuse.comm import cost
 from seqfuse.comm.collectives import checked_sizes
-from seqfuse.comm.geometry import Geometry
 from seqfuse.comm.links import Link
+from seqfuse.comm.plans import cost, registry
+from seqfuse.comm.plans.geometry import Geometry
+from seqfuse.comm.plans.ring import rings
 from seqfuse.layout.shards import Grid, chunk_sizes
 
 # Planning holds about 200 bytes per token, and a few tables of ranks² entries.
@@ -37,9 +38,11 @@ def sharded_grid(
 
 
 def report(geometry: Geometry, chunks: int | None, link: Link) -> str:
-    grid, names = geometry.grid, ("heads", "windows", *cost.rings(geometry))
-    costs = {name: cost.cost(cost.make_plan(geometry, name, chunks, link), link) for name in names}
-    choice = cost.cheapest({name: costs[name] for name in cost.candidates(geometry)})
+    grid, names = geometry.grid, ("heads", "windows", *rings(geometry))
+    costs = {
+        name: cost.cost(registry.make_plan(geometry, name, chunks, link), link) for name in names
+    }
+    choice = cost.cheapest({name: costs[name] for name in registry.candidates(geometry)})
     rows: list[tuple[str, ...]] = [COLUMNS]
     for name, modelled in costs.items():
         sent, flops, depth, seconds = modelled
@@ -52,7 +55,7 @@ def report(geometry: Geometry, chunks: int | None, link: Link) -> str:
         for name, *figures in rows
     ]
     shards = f"{min(grid.shards)} to {max(grid.shards)} each of axis {grid.axis + 1}"
-    considered = ", ".join(cost.candidates(geometry))
+    considered = ", ".join(registry.candidates(geometry))
     return "\n".join(
         [
             f"{grid.tokens:,} tokens on {geometry.ranks} ranks, {shards}",

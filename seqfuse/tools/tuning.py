@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from seqfuse.comm.windows_plan import WindowsPlan
-from seqfuse.kernels import tuning_file
-from seqfuse.kernels.estimate import Work
-from seqfuse.kernels.tuning_file import Layer, Tuned
+from seqfuse.kernels.runtime import tuning_file
+from seqfuse.kernels.runtime.estimate import Work
+from seqfuse.kernels.runtime.tuning_file import Layer, Tuned
 from seqfuse.layout.spec import part
-from seqfuse.ops import attention_op, block_op, call
+from seqfuse.ops import attention_op, block_op, strategies
 from seqfuse.ops.backends import selection
-from seqfuse.ops.options import Extras, Options
+from seqfuse.ops.call import Call
+from seqfuse.ops.options import Options, tensors_of, with_tensors
 from seqfuse.tools.accuracy import Results, evaluate, worst_error
 
 if TYPE_CHECKING:
-    from seqfuse.kernels.autotune import Attempt, Timer
+    from seqfuse.kernels.runtime.autotune import Attempt, Timer
 
 # A candidate replaces the default only if it is faster by more than timings scatter.
 MARGIN = 0.98
@@ -33,22 +33,21 @@ class Replica:
     layer: Layer
     like: Tensor  # empty, with the dtype and device
     shapes: dict[str, tuple[int, ...]]
-    extras: Extras
     options: Options
     work: Work | None
     tensors: dict[str, Tensor] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, like: Tensor, seen: call.Call, extras: Extras) -> "Replica":
-        shapes, options, heads = seen.shapes, seen.options, seen.options.heads
+    def of(cls, like: Tensor, seen: Call, options: Options) -> "Replica":
+        shapes, (heads, all_key_heads, head_dim) = seen.shapes, seen.shapes.head_layout
         grid, key_grid, ranks = seen.grid.shape, seen.key_grid.shape, max(1, len(seen.grid.shards))
-        if isinstance(seen.plan, WindowsPlan):
+        if seen.plan is not None and seen.plan.keeps_heads_together:
             if options.window is not None:
                 grid = key_grid = _fewer_windows(grid, options.window, ranks)
             ranks = 1
         queries, keys = (shapes.samples, *grid), (shapes.samples, *key_grid)
         if seen.layer.projections:
-            width, inner = like.shape[-1], heads * shapes.head_dim
+            width, inner = like.shape[-1], heads * head_dim
             sizes = {
                 "x": (*queries, width),
                 "qkv_weight": (3 * inner, width),
@@ -56,19 +55,21 @@ class Replica:
             }
             sizes |= {"out_weight": (width, inner), "out_bias": (width,)}
         else:
-            key_heads = math.ceil(shapes.key_heads / ranks)
-            heads = heads // shapes.key_heads * key_heads
-            keys = (1 if options.packed else shapes.samples, *keys[1:], key_heads, shapes.head_dim)
-            sizes = {"q": (*queries, heads, shapes.head_dim), "k": keys, "v": keys}
-        extras = Extras(*(None if t is None else t.detach() for t in extras))
-        if extras.cos is not None and extras.sin is not None and extras.cos.dim() > 1:
-            index = [*map(slice, (*queries, heads)), slice(None)][-extras.cos.dim() :]
-            cos, sin = extras.cos[tuple(index)], extras.sin[tuple(index)]
-            extras = extras._replace(cos=cos, sin=sin)
-        if extras.bias is not None:
-            extras = extras._replace(bias=part(extras.bias, 1, slice(heads)))
+            key_heads = math.ceil(all_key_heads / ranks)
+            heads = heads // all_key_heads * key_heads
+            keys = (1 if options.packed else shapes.samples, *keys[1:], key_heads, head_dim)
+            sizes = {"q": (*queries, heads, head_dim), "k": keys, "v": keys}
+        options = with_tensors(
+            options, [t if t is None else t.detach() for t in tensors_of(options)]
+        )
+        if options.cos is not None and options.sin is not None and options.cos.dim() > 1:
+            index = [*map(slice, (*queries, heads)), slice(None)][-options.cos.dim() :]
+            cos, sin = options.cos[tuple(index)], options.sin[tuple(index)]
+            options = options._replace(cos=cos, sin=sin)
+        if options.bias is not None:
+            options = options._replace(bias=part(options.bias, 1, slice(heads)))
         options = options._replace(heads=heads, group=None, shard_sizes=None, front=0, back=0)
-        return cls(seen.layer, like.detach().new_empty(0), sizes, extras, options, seen.work)
+        return cls(seen.layer, like.detach().new_empty(0), sizes, options, seen.work)
 
     def fill(self) -> None:
         generator = torch.Generator(self.like.device).manual_seed(0)
@@ -76,14 +77,14 @@ class Replica:
             values = torch.randn(shape, generator=generator, device=self.like.device)
             size = shape[-1] ** -0.5 if name.endswith("weight") else 1
             self.tensors[name] = (values * size).to(self.like.dtype)
-        norms = {"q_norm": self.extras.q_norm, "k_norm": self.extras.k_norm}
+        norms = {"q_norm": self.options.q_norm, "k_norm": self.options.k_norm}
         self.tensors |= {name: weight for name, weight in norms.items() if weight is not None}
 
     def forward(self, backend: str, **tensors: Tensor) -> Any:
-        norms = {name: tensors.pop(name) for name in ("q_norm", "k_norm") if name in tensors}
+        norms: Any = {name: tensors.pop(name) for name in ("q_norm", "k_norm") if name in tensors}
         op = block_op.OP if self.layer.projections else attention_op.OP
-        options = self.options._replace(backend=backend)
-        outputs = op(tuple(tensors.values()), self.extras._replace(**norms), options)
+        options = self.options._replace(backend=backend, **norms)
+        outputs = op(tuple(tensors.values()), options)
         return outputs[:2] if options.return_lse else outputs[:1]
 
     def results(self, backend: str, dtype: torch.dtype | None = None) -> Results:
@@ -157,11 +158,11 @@ def replicas_of(step: Callable[[], object]) -> list[Replica]:
     """One for each kind of attention call that `step` makes."""
     replicas: dict[Layer, Replica] = {}
 
-    def observe(like: Tensor, seen: call.Call, extras: Extras) -> None:
+    def observe(like: Tensor, seen: Call, options: Options) -> None:
         if seen.layer not in replicas and seen.shapes.samples * seen.grid.tokens:
-            replicas[seen.layer] = Replica.of(like, seen, extras)
+            replicas[seen.layer] = Replica.of(like, seen, options)
 
-    with call.observed(observe):
+    with strategies.observed(observe):
         step()
     return list(replicas.values())
 
@@ -174,7 +175,7 @@ def tune_replica(
     attempt: "Attempt" = lambda _: None,
 ) -> None:
     """Add the replica's backend to `winners`, and the tiles that are not among them yet."""
-    from seqfuse.kernels import autotune, launch, tiles
+    from seqfuse.kernels.runtime import autotune, launch, tiles
 
     timer, like, layer = timer or autotune.gpu_timer, replica.like, replica.layer
     finer = torch.float64 if like.itemsize >= 4 else torch.float32
@@ -227,7 +228,7 @@ def tune_replica(
                 report(f"  backend: discarded {backend}: {outcome}")
             else:
                 times[backend] = outcome
-    default = selection.shipped(like, layer, replica.work)
+    default = selection.default_backend(like, layer, replica.work)
     winners.backends[layer] = _best("backend", times, default, report)
 
 

@@ -8,7 +8,7 @@ import pytest
 from bench import publish
 from bench.__main__ import main
 from bench.gpu_report import suite
-from seqfuse.kernels import tuning_file
+from seqfuse.kernels.runtime import tuning_file
 
 pytestmark = pytest.mark.slow
 

@@ -18,8 +18,8 @@ from bench.gpu_report.context import Context
 from bench.gpu_report.folder import Folder
 from bench.gpu_report.jobs import ROOT, Job, Runner
 from bench.workloads import FULL_SIZE
-from seqfuse.kernels import tiles, tuning_file
-from seqfuse.kernels.offline import Compiler
+from seqfuse.kernels.runtime import tiles, tuning_file
+from seqfuse.kernels.runtime.offline import Compiler
 
 # It starts a grandchild in a session of its own, as torchrun does, and both wait.
 FAMILY = """

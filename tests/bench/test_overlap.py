@@ -37,11 +37,11 @@ def test_rows_and_timeline_on_the_emulated_link(tmp_path, capsys):
     assert 1 < race["contenders"]["heads"]["bytes"] / race["formula_bytes"] < 1.1
     found = race["timelines"]["chunks=1"]
     assert sum(transfer["bytes"] for transfer in found["transfers"]) == race["formula_bytes"]
-    outward, homeward = found["transfers"]
+    dispatch, combine = found["transfers"]
     for rank in found["ranks"]:
         steps = {step["name"]: step for step in rank["steps"]}
-        assert steps["fill 0"]["end"] < outward["start"] < steps["work 0"]["start"]
-        assert steps["work 0"]["end"] < homeward["start"] < homeward["end"]
+        assert steps["fill 0"]["end"] < dispatch["start"] < steps["work 0"]["start"]
+        assert steps["work 0"]["end"] < combine["start"] < combine["end"]
 
 
 @pytest.mark.slow

@@ -8,8 +8,8 @@ import pytest
 from bench import publish
 from bench.__main__ import main
 from bench.problem import PASSES
-from seqfuse.kernels import tuning_file
-from seqfuse.kernels.tiles import Problem, Tile
+from seqfuse.kernels.runtime import tuning_file
+from seqfuse.kernels.runtime.tiles import Problem, Tile
 
 WINNERS = tuning_file.Tuned(
     {Problem("short_forward", 90, 2, 72, 16, True, 0, False, False): Tile(128, 8)}
@@ -91,7 +91,10 @@ def test_a_refusal_changes_nothing(results, message, run, capsys):
     "sign", [{"rehearsal": True}, {"hardware": {"device": "cpu", "name": "A CPU", "threads": 1}}]
 )
 def test_a_cpus_figures_stay_out_of_the_package_and_the_docs(sign, run, tmp_path, monkeypatch):
-    real = {"TABLE": tmp_path / "seqfuse/kernels/tuned.json", "PAGE": tmp_path / "docs/page.md"}
+    real = {
+        "TABLE": tmp_path / "seqfuse/kernels/runtime/tuned.json",
+        "PAGE": tmp_path / "docs/page.md",
+    }
     for name, path in real.items():
         path.parent.mkdir(parents=True)
         shutil.copy(getattr(publish, name), path)

@@ -13,11 +13,11 @@ from torch.nn.attention import SDPBackend
 
 import seqfuse
 from bench.launches import real_ops_on_meta
-from seqfuse.kernels import launch
-from seqfuse.kernels.tiles import KERNELS
+from seqfuse.kernels.runtime import launch
+from seqfuse.kernels.runtime.tiles import KERNELS
 from seqfuse.layout.cache import TABLES, Cache
-from seqfuse.ops.backends import sdpa
 from seqfuse.ops.backends.base import RunningSoftmax, new_attended
+from seqfuse.ops.backends.pytorch import sdpa
 from seqfuse.ops.backends.triton_backends import TritonBackend
 from tests.support import BACKENDS, DEVICE, ON_GPU, flash_stand_in, reference
 from tests.support.cases import (
@@ -129,7 +129,7 @@ def test_grid_limit_of_our_kernels(samples, heads):
 @pytest.mark.parametrize("backend", ["torch", pytest.param("flash", marks=pytest.mark.slow)])
 def test_grid_limit_with_70_000_groups(backend, monkeypatch):
     """PyTorch's and flash-attn's kernels put the groups of a call on an axis that is limited."""
-    monkeypatch.setattr("seqfuse.ops.backends.torch_backend.SLAB_ON_CPU", 1 << 26)
+    monkeypatch.setattr("seqfuse.ops.backends.pytorch.backend.SLAB_ON_CPU", 1 << 26)
     tensors = Case((70_000, 2), 1, 1, 8, HALF).qkv()
     with mock.patch.object(sdpa, "kernel_for", wraps=sdpa.kernel_for) as asked:
         with seqfuse.use_backend(backend):

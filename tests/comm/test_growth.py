@@ -10,9 +10,10 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import seqfuse
 from seqfuse.comm import executor
-from seqfuse.comm.geometry import Geometry
-from seqfuse.comm.ring_plan import plan_ring
+from seqfuse.comm.plans.geometry import Geometry
+from seqfuse.comm.plans.ring_segments import ring_segments
 from seqfuse.layout import cache
+from seqfuse.layout.patterns import Windows
 from seqfuse.layout.shards import Grid, chunk_sizes
 
 PATTERNS = [
@@ -72,6 +73,6 @@ def test_the_limit_can_be_set(monkeypatch):
 @pytest.mark.parametrize("window", [None, (20,), (37,)])
 def test_the_table_of_a_rings_traffic_is_what_each_pair_needs(window, causal):
     grid = Grid((45,), 0, (20, 0, 5, 13, 7))
-    ring = plan_ring(Geometry(grid, grid, 2, 2, 8, window, None, causal), 5)
-    pairs = [[ring.needed(team, other) for team in range(5)] for other in range(5)]
+    ring = ring_segments(Geometry(grid, grid, 2, 2, 8, Windows(window, None, causal)), 5)
+    pairs = [[ring.needed(rank, other) for rank in range(5)] for other in range(5)]
     assert ring.all_needed().tolist() == pairs

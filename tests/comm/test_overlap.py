@@ -1,7 +1,7 @@
 """Two checks on the schedule, each shown to fail when any one wait is taken out of it.
 
 A late transport moves data only when it is waited for. A recording follows every element that each
-lane and each exchange reads and writes, and demands a happens-before order between conflicts.
+stream and each exchange reads and writes, and demands a happens-before order between conflicts.
 """
 
 import contextlib
@@ -15,8 +15,15 @@ import torch.distributed as dist
 
 import seqfuse
 from seqfuse.comm import executor
-from seqfuse.comm.executor import Compute, Follow, Start, Wait
-from seqfuse.comm.pipeline import Circuit, Return, RoundTrip, circulate, one_step, schedule
+from seqfuse.comm.executor import Compute, Start, Wait, WaitStream
+from seqfuse.comm.schedules import (
+    AllToAllSchedule,
+    Return,
+    RingSchedule,
+    circulate,
+    one_step,
+    schedule,
+)
 from tests.support.cases import Case, check_attention, check_block
 from tests.support.compare import evaluate
 from tests.support.ranks import on_ranks
@@ -40,18 +47,21 @@ class Late(executor.Runtime):
 
 
 class Recording(executor.Runtime):
-    """The two lanes and the process group's stream, as vector clocks."""
+    """The two streams and the process group's stream, as vector clocks."""
 
     def __init__(self, group):
         super().__init__(group)
         self.streams = Streams()
-        self.lanes, self.wire = (self.streams.caller, self.streams.new("1")), self.streams.new("2")
+        self.compute, self.wire = (
+            (self.streams.caller, self.streams.new("1")),
+            self.streams.new("2"),
+        )
 
-    def on(self, lane):
-        return self.streams.on(self.lanes[lane])
+    def on(self, stream):
+        return self.streams.on(self.compute[stream])
 
-    def follow(self, lane):
-        self.lanes[lane].wait_stream(self.lanes[1 - lane])
+    def wait_stream(self, stream):
+        self.compute[stream].wait_stream(self.compute[1 - stream])
 
     def start(self, exchange):
         def run():
@@ -77,7 +87,7 @@ def running(run, without=None):
     def patched(steps, runtime):
         kept = []
         for step in steps:
-            if isinstance(step, (Wait, Follow)):
+            if isinstance(step, (Wait, WaitStream)):
                 waits.append(step.name)
                 if len(waits) - 1 == without:
                     continue
@@ -171,19 +181,21 @@ def test_happens_before_misses_no_wait_of_a_ring():
 def test_a_chunk_is_drained_after_its_work_whichever_chunks_travel(chunks):
     for travels in itertools.product([0, 1], repeat=chunks):
         wires = [[[object()] * n for n in travels] for _ in range(2)]
-        done, carried = [set(), set()], {}  # the steps that each lane, and each exchange, follows
-        for step in schedule(RoundTrip(print, wires[0], one_step(print, chunks), wires[1], print)):
-            if isinstance(step, Follow):
-                done[step.lane] |= done[1 - step.lane]
+        done, carried = [set(), set()], {}  # the steps that each stream, and each exchange, follows
+        for step in schedule(
+            AllToAllSchedule(print, wires[0], one_step(print, chunks), wires[1], print)
+        ):
+            if isinstance(step, WaitStream):
+                done[step.stream] |= done[1 - step.stream]
             elif isinstance(step, Start):
-                carried[step.exchange] = set(done[step.lane])
+                carried[step.exchange] = set(done[step.stream])
             elif isinstance(step, Wait):
-                done[step.lane] |= carried[step.exchange]
+                done[step.stream] |= carried[step.exchange]
             else:
                 kind, chunk = step.name.split()
                 before = {"work": "fill", "drain": "work"}.get(kind)
-                assert before is None or f"{before} {chunk}" in done[step.lane], travels
-                done[step.lane].add(step.name)
+                assert before is None or f"{before} {chunk}" in done[step.stream], travels
+                done[step.stream].add(step.name)
         assert done[1] <= done[0]
 
 
@@ -191,7 +203,7 @@ def test_a_chunk_is_drained_after_its_work_whichever_chunks_travel(chunks):
 @pytest.mark.parametrize("teams", [2, 3, 8])
 def test_compute_hides_every_exchange_of_a_circuit(teams, overlap):
     there, back = ({step: object() for step in range(1, teams)} for _ in range(2))
-    circuit = Circuit(print, print, there, print, print, Return(back, print, print))
+    circuit = RingSchedule(print, print, there, print, print, Return(back, print, print))
     steps = circulate(circuit, 0, overlap)
     waits = {step.exchange: i for i, step in enumerate(steps) if isinstance(step, Wait)}
     assert len(waits) == 2 * (teams - 1)
@@ -204,7 +216,9 @@ def test_compute_hides_every_exchange_of_a_circuit(teams, overlap):
 @pytest.mark.parametrize("chunks", range(2, 9))
 def test_compute_lies_between_every_start_and_its_wait(chunks):
     wires = [[[object()] for _ in range(chunks)] for _ in range(2)]
-    steps = schedule(RoundTrip(print, wires[0], one_step(print, chunks), wires[1], print, print))
+    steps = schedule(
+        AllToAllSchedule(print, wires[0], one_step(print, chunks), wires[1], print, print)
+    )
     waits = {step.exchange: i for i, step in enumerate(steps) if isinstance(step, Wait)}
     assert len(waits) == 2 * chunks
     for i, step in enumerate(steps):
@@ -220,7 +234,7 @@ def test_the_cuda_runtime_puts_lanes_on_streams():
         mock.patch("torch.cuda.stream", return_value=contextlib.nullcontext()) as enter,
     ):
         runtime = executor.runtime_for(mock.Mock(dist.ProcessGroup), torch.device("cuda", 1))
-        executor.run([Follow(1, "fork"), Follow(0, "join")], runtime)
+        executor.run([WaitStream(1, "fork"), WaitStream(0, "join")], runtime)
     assert [call.args for call in enter.call_args_list] == [(second,), (caller,)]
     second.wait_stream.assert_called_once_with(caller)
     caller.wait_stream.assert_called_once_with(second)

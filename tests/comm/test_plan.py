@@ -6,17 +6,18 @@ import random
 import pytest
 import torch
 
-from seqfuse.comm import cost
-from seqfuse.comm.cargo import Cargo, manifest_of
-from seqfuse.comm.geometry import Geometry
-from seqfuse.comm.heads_plan import deal_heads, heads_on_rank
+from seqfuse.comm.buffers.heads import HeadBuffers, HeadRoute, head_route
+from seqfuse.comm.buffers.tokens import TokenBuffers, token_route
 from seqfuse.comm.links import LINKS, Link, default_chunks, parse_link
-from seqfuse.comm.wire import Route, Wire, route_of
+from seqfuse.comm.plans import cost, registry
+from seqfuse.comm.plans.geometry import Geometry
+from seqfuse.comm.plans.head_chunks import assign_heads, heads_on_rank
 from seqfuse.layout.cache import TABLES
 from seqfuse.layout.groups import token_groups
+from seqfuse.layout.patterns import Walk, Windows
 from seqfuse.layout.shards import Grid, chunk_sizes
 from seqfuse.layout.spec import Spec
-from seqfuse.ops.strategies import ring, windows
+from seqfuse.ops.strategies import ring_pass, windows
 
 CPU, LINK = torch.device("cpu"), LINKS["nvlink"]
 
@@ -37,8 +38,9 @@ def draw(seed):
         window = tuple(rng.choice([-1, 1, rng.randint(1, n + 2)]) for n in queries.shape)
         shift = tuple(rng.randint(0, 5) for _ in window)
     keys = grid() if window is None and rng.random() < 0.4 else queries
-    heads, flags = rng.randint(1, 12), (rng.random() < 0.5, rng.random() < 0.5)
-    geometry = Geometry(queries, keys, heads, heads, 1, window, shift, *flags, itemsize=1)
+    heads, causal, numbered = rng.randint(1, 12), rng.random() < 0.5, rng.random() < 0.5
+    pattern = Windows(window, shift, causal)
+    geometry = Geometry(queries, keys, heads, heads, 1, pattern, numbered, itemsize=1)
     return geometry, rng.choice([None, 1, 2, 5]), rng
 
 
@@ -53,11 +55,11 @@ def wanted_pairs(geometry):
     """By the definition of windows and of the causal mask: `[queries, keys]` in memory order."""
     (at, query), (_, key) = coordinates(geometry.grid), coordinates(geometry.key_grid)
     pairs = torch.ones(len(query), len(key), dtype=torch.bool)
-    for axis, size in enumerate(geometry.window or ()):
+    for axis, size in enumerate(geometry.pattern.size or ()):
         if size != -1:
-            number = (at[:, axis] + geometry.shift[axis]) // size
+            number = (at[:, axis] + geometry.pattern.shift[axis]) // size
             pairs &= number[:, None] == number
-    return (pairs & (key <= query[:, None]) if geometry.causal else pairs).int()
+    return (pairs & (key <= query[:, None]) if geometry.pattern.causal else pairs).int()
 
 
 def count(seen, queries, keys, causal):
@@ -82,20 +84,20 @@ def groups_of(groups, rows):
 @pytest.mark.parametrize("seed", range(60))
 def test_windows_computes_each_pair_once(seed):
     geometry, chunks, _ = draw(seed)
-    plan, ranks = cost.plan_for(geometry, "windows", chunks, LINK), range(geometry.ranks)
+    plan, ranks = registry.plan_for(geometry, "windows", chunks, LINK), range(geometry.ranks)
     chunks, held, sent = range(len(plan.travels)), [], torch.zeros(len(ranks), dtype=torch.int64)
-    for grid, deal in ((geometry.grid, plan.queries), (geometry.key_grid, plan.keys)):
+    for grid, side in ((geometry.grid, plan.queries), (geometry.key_grid, plan.keys)):
         shards = torch.arange(grid.tokens).view(1, -1, 1).split(grid.shard_tokens, 1)
-        manifests = [manifest_of(plan, deal, rank, CPU) for rank in ranks]
-        cargos = [Cargo(m, (1,), torch.full((m.held,), -1)) for m in manifests]
+        routes = [token_route(plan, side, rank, CPU) for rank in ranks]
+        buffers = [TokenBuffers(m, (1,), torch.full((m.held,), -1)) for m in routes]
         for chunk in chunks:
-            for cargo, shard in zip(cargos, shards, strict=True):
-                cargo.load(chunk, shard)
-            for exchanges in zip(*(cargo.to_owners(chunk) for cargo in cargos), strict=True):
+            for each, shard in zip(buffers, shards, strict=True):
+                each.pack(chunk, shard)
+            for exchanges in zip(*(each.dispatch(chunk) for each in buffers), strict=True):
                 sent += deliver(exchanges) * (2 if held else 1)
-            for exchanges in zip(*(cargo.to_shards(chunk) for cargo in cargos), strict=True):
+            for exchanges in zip(*(each.combine(chunk) for each in buffers), strict=True):
                 sent += deliver(exchanges) * (0 if held else 1)
-        held.append([[rows.flatten() for rows in cargo.held] for cargo in cargos])
+        held.append([[rows.flatten() for rows in each.held] for each in buffers])
 
     seen = torch.zeros_like(wanted_pairs(geometry))
     for rank in ranks:
@@ -105,7 +107,7 @@ def test_windows_computes_each_pair_once(seed):
             assert torch.equal(holding.rows.long(), queries)
             sides = groups_of(holding.groups, queries), groups_of(holding.key_groups, keys)
             for pair in zip(*sides, strict=False):  # one side has no group if it has no token
-                count(seen, *pair, geometry.causal)
+                count(seen, *pair, geometry.pattern.causal)
     assert torch.equal(seen, wanted_pairs(geometry))
     assert cost.cost(plan, LINK).sent == tuple((sent * geometry.heads).tolist())
     assert sum(plan.flops) == 4 * geometry.heads * seen.sum()
@@ -115,22 +117,28 @@ def test_windows_computes_each_pair_once(seed):
 def test_heads_and_rings_compute_each_pair_once_for_each_head(seed):
     geometry, chunks, rng = draw(seed)
     ranks, heads = range(geometry.ranks), geometry.heads
-    team = rng.choice([n for n in range(1, len(ranks) + 1) if len(ranks) % n == 0])
-    plan = cost.plan_for(geometry, f"heads{team}xring{len(ranks) // team}", chunks and 2, LINK)
-    chunks, wires, sent = range(len(plan.chunks)), [], torch.zeros(len(ranks), dtype=torch.int64)
+    degree = rng.choice([n for n in range(1, len(ranks) + 1) if len(ranks) % n == 0])
+    plan = registry.plan_for(
+        geometry, f"heads{degree}xring{len(ranks) // degree}", chunks and 2, LINK
+    )
+    chunks, sides_sent, sent = (
+        range(len(plan.chunks)),
+        [],
+        torch.zeros(len(ranks), dtype=torch.int64),
+    )
     for grid, side in ((geometry.grid, plan.ring.queries), (geometry.key_grid, plan.ring.keys)):
         labels = torch.arange(grid.tokens * heads).view(1, -1, 1, heads, 1)  # row · heads + head
         own = []
         for rank, shard in enumerate(labels.split(grid.shard_tokens, 1)):
-            route = route_of(plan, side.deal, rank, CPU)
-            size = sum(route.received) * heads_on_rank(heads, route.seat, team)
-            own.append(Wire(route, 1, 1, torch.full((size,), -1)))
+            route = head_route(plan, side.assignment, rank, CPU)
+            size = sum(route.received) * heads_on_rank(heads, route.ulysses_rank, degree)
+            own.append(HeadBuffers(route, 1, 1, torch.full((size,), -1)))
             for chunk in chunks:
                 own[-1].pack(chunk, shard)
         for chunk in chunks if plan.moves else ():
-            sent += deliver([wire.to_heads(chunk) for wire in own]) * (2 if wires else 1)
-            sent += deliver([wire.to_tokens(chunk) for wire in own]) * (0 if wires else 1)
-        wires.append(own)
+            sent += deliver([each.dispatch(chunk) for each in own]) * (2 if sides_sent else 1)
+            sent += deliver([each.combine(chunk) for each in own]) * (0 if sides_sent else 1)
+        sides_sent.append(own)
 
     seen = torch.zeros(heads, *wanted_pairs(geometry).shape, dtype=torch.int32)
 
@@ -140,32 +148,41 @@ def test_heads_and_rings_compute_each_pair_once_for_each_head(seed):
             count(seen[label % heads], queries[:, head] // heads, keys[:, head] // heads, causal)
 
     grids = geometry.grid, geometry.key_grid
-    tables = [token_groups(grid, geometry.window, geometry.shift, CPU) for grid in grids]
+    tables = [
+        token_groups(grid, geometry.pattern.size, geometry.pattern.shift, CPU) for grid in grids
+    ]
     for chunk in chunks:
-        inputs = [[side[rank].head_side(chunk)[:, :, 0] for side in wires] for rank in ranks]
-        if plan.ring.teams == 1:
+        inputs = [[side[rank].head_side(chunk)[:, :, 0] for side in sides_sent] for rank in ranks]
+        if plan.ring_degree == 1:
             for q, k in inputs:
                 for pair in zip(
                     *map(groups_of, tables, (q[0, ..., 0], k[0, ..., 0])), strict=False
                 ):
-                    attend(*pair, geometry.causal)
+                    attend(*pair, geometry.pattern.causal)
             continue
-        spec = Spec(*tables, 1.0)
-        rings = [ring.Ring(plan, r, None, spec, (q, k, k)) for r, (q, k) in enumerate(inputs)]
+        spec = Spec(Walk(*tables), 1.0, frozenset())
+        rings = [
+            ring_pass.RingPass(plan, r, None, spec, (q, k, k)) for r, (q, k) in enumerate(inputs)
+        ]
         for member in rings:
-            member.fill()
-        for step in range(plan.ring.teams):
-            sent += deliver([member.outward[step] for member in rings]) if step else 0
+            member.pack()
+        for step in range(plan.ring_degree):
+            sent += deliver([member.dispatch[step] for member in rings]) if step else 0
             for member in rings:
-                for meeting in member._meetings(step):
-                    q, k = member.q[0, meeting.queries.rows], member.pairs[step][meeting.keys.rows]
-                    assert len(k) == meeting.keys.groups * meeting.keys.size  # all have arrived
+                for block_pair in member._block_pairs(step):
+                    q, k = (
+                        member.q[0, block_pair.queries.rows],
+                        member.kv[step][block_pair.keys.rows],
+                    )
+                    assert (
+                        len(k) == block_pair.keys.groups * block_pair.keys.size
+                    )  # all have arrived
                     sides = (
-                        q[..., 0].split(meeting.queries.size),
-                        k[:, 0, 0, :, 0].split(meeting.keys.size),
+                        q[..., 0].split(block_pair.queries.size),
+                        k[:, 0, 0, :, 0].split(block_pair.keys.size),
                     )
                     for pair in zip(*sides, strict=True):
-                        attend(*pair, meeting.causal)
+                        attend(*pair, block_pair.causal)
     assert torch.equal(seen, wanted_pairs(geometry).expand_as(seen))
     modelled = cost.cost(plan, LINK)
     assert modelled.sent == tuple(sent.tolist())
@@ -176,31 +193,33 @@ def test_heads_and_rings_compute_each_pair_once_for_each_head(seed):
 def test_every_head_has_one_owner_and_counts_pass_32_bits(seed):
     rng = random.Random(seed)
     heads, ranks, depth = rng.randint(1, 48), rng.choice([2, 3, 8, 64]), rng.randint(1, 9)
-    chunks = deal_heads(heads, ranks, depth)
+    chunks = assign_heads(heads, ranks, depth)
     assert len(chunks) == min(depth, -(-heads // ranks))
     owned = [[range(heads)[chunk.heads_of(r)] for r in range(ranks)] for chunk in chunks]
     assert [head for chunk in owned for share in chunk for head in share] == list(range(heads))
 
     tokens = tuple(rng.choice([0, 1, 5, 2**30]) for _ in range(ranks))
-    wires = []
+    sides_sent = []
     for rank in range(ranks):
         own = heads_on_rank(heads, rank, ranks)
         assert own == sum(len(chunk[rank]) for chunk in owned)
         storage = torch.empty(sum(tokens) * 2 * 3 * own * 8, device="meta")
-        route = Route(chunks, rank, 2, (slice(None),), (tokens[rank],), tokens)
-        wires.append(Wire(route, 3, 8, storage))
+        route = HeadRoute(chunks, rank, 2, (slice(None),), (tokens[rank],), tokens)
+        sides_sent.append(HeadBuffers(route, 3, 8, storage))
     for chunk in range(len(chunks)):
         assert len(chunks[chunk].blocks) <= 2
-        exchanges = [wire.to_heads(chunk) for wire in wires]
+        exchanges = [each.dispatch(chunk) for each in sides_sent]
         for rank, exchange in enumerate(exchanges):
             assert exchange.receive_counts == [other.send_counts[rank] for other in exchanges]
             assert sum(exchange.send_counts) == exchange.send.numel()
             assert sum(exchange.receive_counts) == exchange.receive.numel()
 
 
-def layer(shape, axis, ranks, heads=16, head_dim=72, **options):
+def layer(shape, axis, ranks, heads=16, head_dim=72, window=None, causal=False):
     grid, width = Grid(shape, axis, chunk_sizes(shape[axis], ranks)), heads * head_dim
-    return Geometry(grid, grid, heads, heads, head_dim, widths=(width, width), **options)
+    return Geometry(
+        grid, grid, heads, heads, head_dim, Windows(window, None, causal), widths=(width, width)
+    )
 
 
 @pytest.mark.parametrize("link", LINKS.values())
@@ -209,14 +228,14 @@ def layer(shape, axis, ranks, heads=16, head_dim=72, **options):
 def test_windows_of_720p_are_balanced_and_move_little(axis, share, frames, link):
     geometry = layer((frames, 45, 80), axis, 4, window=(-1, 8, 8))
     auto, heads = (
-        cost.cost(cost.plan_for(geometry, s, None, link), link) for s in ("auto", "heads")
+        cost.cost(registry.plan_for(geometry, s, None, link), link) for s in ("auto", "heads")
     )
     assert sum(auto.sent) <= share * sum(heads.sent)
     assert auto.imbalance <= 1.1
 
 
 def test_a_causal_ring_is_balanced():
-    plan = cost.plan_for(layer((8192,), 0, 8, causal=True), "ring", None, LINK)
+    plan = registry.plan_for(layer((8192,), 0, 8, causal=True), "ring", None, LINK)
     assert cost.cost(plan, LINK).imbalance == pytest.approx(1)
 
 
@@ -232,20 +251,22 @@ def test_a_causal_ring_is_balanced():
     ],
 )
 def test_what_auto_chooses(geometry, expected):
-    assert cost.choose(geometry, None, LINK) == expected
+    assert registry.choose(geometry, None, LINK) == expected
 
 
 @pytest.mark.parametrize("link", LINKS.values())
 def test_temporal_attention_stays_on_uneven_shards_of_space(link):
     geometry = layer((1024, 9, 8), 1, 4, window=(-1, 1, 1))  # the last shard is empty
-    assert not cost.plan_for(geometry, "auto", None, link).moves
+    assert not registry.plan_for(geometry, "auto", None, link).moves
 
 
 def test_a_plan_is_made_once():
     geometry = layer((35, 45, 80), 2, 64, window=(-1, 8, 8))
     assert math.prod(geometry.grid.shape) == 126_000
-    plan, builds = cost.plan_for(geometry, "auto", None, LINK), TABLES.builds
-    assert cost.plan_for(layer((35, 45, 80), 2, 64, window=(-1, 8, 8)), "auto", None, LINK) is plan
+    plan, builds = registry.plan_for(geometry, "auto", None, LINK), TABLES.builds
+    assert (
+        registry.plan_for(layer((35, 45, 80), 2, 64, window=(-1, 8, 8)), "auto", None, LINK) is plan
+    )
     assert TABLES.builds == builds
 
 

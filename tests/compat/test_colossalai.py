@@ -18,7 +18,7 @@ from seqfuse.compat.colossalai import (
     WeightGradStore,
     is_distributed_tensor,
 )
-from seqfuse.ops.layer_gradients import weight_gradient
+from seqfuse.zero_bubble.layer_gradients import weight_gradient
 from tests.nn.test_parallel_linear import own
 from tests.support.ranks import on_ranks
 

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from seqfuse.compat.distrifuser import DistriAttentionTP, DistriConfig
 from seqfuse.nn import TensorParallelAttention
-from seqfuse.nn.sharded_parameters import sharding_of
+from seqfuse.tensor_parallel.sharded_parameters import sharding_of
 from tests.ops.test_zero_bubble import assert_splits
 from tests.support.compare import evaluate
 from tests.support.counting import counted

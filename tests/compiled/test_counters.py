@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from seqfuse.kernels.estimate import Work, tile_cycles
+from seqfuse.kernels.runtime.estimate import Work, tile_cycles
 
 with mock.patch.dict(os.environ):
     from bench import counters

@@ -1,6 +1,6 @@
 """The demo's sharded training step as GPUs run it, against one device.
 
-Kernels are compiled for sm_90 and emulated, `auto` follows its GPU rules, and the two lanes and
+Kernels are compiled for sm_90 and emulated, `auto` follows its GPU rules, and the two streams and
 NCCL are simulated streams. It trains in bfloat16 under autocast.
 """
 

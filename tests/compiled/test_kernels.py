@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import seqfuse
-from seqfuse.kernels import launch, specialisation
-from seqfuse.kernels.tiles import KERNELS
+from seqfuse.kernels.runtime import launch, specialisation
+from seqfuse.kernels.runtime.tiles import KERNELS
 from seqfuse.layout import dropout
 from seqfuse.ops.backends.base import Attended, Backend, RunningSoftmax
 from seqfuse.ops.backends.triton_backends import TritonBackend

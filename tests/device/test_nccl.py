@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 import seqfuse
-from seqfuse.comm import collectives, executor, pipeline
-from seqfuse.comm.executor import Compute, Exchange, Follow, Start, Wait
+from seqfuse.comm import collectives, executor, schedules
+from seqfuse.comm.executor import Compute, Exchange, Start, Wait, WaitStream
 from seqfuse.comm.group import WORLD
 from tests.support import DEVICE, ON_GPU
 from tests.support.ranks import on_ranks
@@ -72,14 +72,14 @@ def round_trip(chunks):
             streams.add(torch.cuda.current_stream().cuda_stream if ON_GPU else None)
             copy_late(attended[chunk], attend(arrived[chunk]))
 
-        trip = pipeline.RoundTrip(
+        trip = schedules.AllToAllSchedule(
             lambda chunk, sent=sent, x=x: copy_late(sent[chunk], x[chunk]),
             exchanges(sent, arrived),
-            pipeline.one_step(work, chunks),
+            schedules.one_step(work, chunks),
             exchanges(attended, returned),
             lambda chunk, y=y, returned=returned: copy_late(y[chunk], returned[chunk]),
         )
-        executor.run(pipeline.schedule(trip), runtime())
+        executor.run(schedules.schedule(trip), runtime())
         assert_equal(y.clone(), torch.stack([attend(chunk) for chunk in x]))
     assert len(streams) == (2 if ON_GPU and chunks > 1 else 1)
 
@@ -90,20 +90,22 @@ def test_a_round_trip_of_all_to_alls(on_group, chunks):
 
 
 def ring(tokens):
-    """Both lanes pass a tensor on three times, from one peer to the next."""
+    """Both streams pass a tensor on three times, from one peer to the next."""
     rank, ranks, hops = dist.get_rank(), dist.get_world_size(), 3
     for _ in range(2):
-        x = random(ranks, 2, tokens, 64)  # of every rank, for each lane
+        x = random(ranks, 2, tokens, 64)  # of every rank, for each stream
         held = x.new_full((2, hops + 1, tokens, 64), torch.nan)
-        steps = [Follow(1, "fork")]
-        for lane in (0, 1):
-            steps.append(Compute(lane, "fill", partial(copy_late, held[lane, 0], x[rank, lane])))
+        steps = [WaitStream(1, "fork")]
+        for stream in (0, 1):
+            steps.append(
+                Compute(stream, "fill", partial(copy_late, held[stream, 0], x[rank, stream]))
+            )
         for hop in range(hops):
             shifts = [Exchange.shift(own[hop], own[hop + 1], rank, ranks, 1) for own in held]
-            steps += [Start(lane, "keys", shift) for lane, shift in enumerate(shifts)]
-            for lane, shift in enumerate(shifts):
-                steps += [Wait(lane, "keys", shift), Compute(lane, "work", shift.receive.neg_)]
-        executor.run([*steps, Follow(0, "join")], runtime())
+            steps += [Start(stream, "keys", shift) for stream, shift in enumerate(shifts)]
+            for stream, shift in enumerate(shifts):
+                steps += [Wait(stream, "keys", shift), Compute(stream, "work", shift.receive.neg_)]
+        executor.run([*steps, WaitStream(0, "join")], runtime())
         assert_equal(held[:, hops].clone(), -x[(rank - hops) % ranks])
 
 

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch._functorch import config
 
-from seqfuse.nn.sharded_parameters import sharding_of
+from seqfuse.tensor_parallel.sharded_parameters import sharding_of
 from seqfuse.tools.accuracy import worst_error
 from tests.differential.programs import RUNNERS, Network, casting, draw, runnable
 from tests.support.compare import cotangent

@@ -69,7 +69,7 @@ def test_random_cases(ranks):
 
 
 def _on_backend(name, backend):
-    from seqfuse.kernels.launch import recording
+    from seqfuse.kernels.runtime.launch import recording
 
     with seqfuse.use_backend(backend), recording() as launches:
         compare(name, (2, 1, 2))

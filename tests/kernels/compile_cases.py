@@ -8,7 +8,7 @@ import torch
 
 import seqfuse
 from bench import launches
-from seqfuse.kernels.offline import Compiler, compiling
+from seqfuse.kernels.runtime.offline import Compiler, compiling
 
 
 def models():

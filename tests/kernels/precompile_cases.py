@@ -13,30 +13,30 @@ import triton.language as tl
 import seqfuse
 from bench import launches
 from bench.precompile import precompile
-from seqfuse.kernels.launch import launch
-from seqfuse.kernels.offline import Compiler, compiling, disassemble
-from seqfuse.kernels.tiles import Tile
+from seqfuse.kernels.runtime.launch import Launch
+from seqfuse.kernels.runtime.offline import Compiler, compiling, disassemble
+from seqfuse.kernels.runtime.tiles import Tile
 
 
 @triton.jit
-def product(a, b, out, depth, REPEAT: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr):
+def product(a, b, out, depth, REPEAT: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr):
     """With `REPEAT`, all rows of A are one vector. A is then in registers, and miscompiled."""
-    rows, step = tl.arange(0, ROWS), tl.arange(0, STEP)
-    acc = tl.zeros((ROWS, ROWS), tl.float32)
-    depth = depth // STEP * STEP  # so that the rows of A are known to be aligned
-    for start in range(0, depth, STEP):
-        right = tl.load(b + (start + step)[:, None] * ROWS + rows[None, :])
+    rows, step = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_K)
+    acc = tl.zeros((BLOCK_M, BLOCK_M), tl.float32)
+    depth = depth // BLOCK_K * BLOCK_K  # so that the rows of A are known to be aligned
+    for start in range(0, depth, BLOCK_K):
+        right = tl.load(b + (start + step)[:, None] * BLOCK_M + rows[None, :])
         if REPEAT:
-            left = tl.broadcast_to(tl.load(a + start + step)[None, :], (ROWS, STEP))
+            left = tl.broadcast_to(tl.load(a + start + step)[None, :], (BLOCK_M, BLOCK_K))
         else:
             left = tl.load(a + rows[:, None] * depth + (start + step)[None, :])
         acc = tl.dot(left, right, acc)
-    tl.store(out + rows[:, None] * ROWS + rows[None, :], acc)
+    tl.store(out + rows[:, None] * BLOCK_M + rows[None, :], acc)
 
 
 def multiply(dtype, depth=1024, repeat=False, step=64, stages=3):
     a, out = (launches.meta(64, depth, dtype=t, grad=False) for t in (dtype, torch.float32))
-    launch(product, Tile(64, 4, step=step, stages=stages), 1, a, a, out, depth, repeat)
+    Launch(product, Tile(64, 4, step=step, stages=stages), 1, (a, a, out, depth, repeat)).run()
 
 
 def attend(dtype):

@@ -7,8 +7,8 @@ import triton.language as tl
 from triton.runtime.errors import InterpreterError, OutOfResources
 
 import seqfuse
-from seqfuse.kernels import launch
-from seqfuse.kernels.tiles import head_parts
+from seqfuse.kernels.runtime import launch
+from seqfuse.kernels.runtime.tiles import head_parts
 from tests.support import ON_GPU, reference
 from tests.support.cases import DTYPES, Case, check_block
 from tests.support.compare import assert_accurate

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from bench import compile as audit
-from seqfuse.kernels.offline import Binary, MachineCode
-from seqfuse.kernels.tiles import KERNELS, Tile
+from seqfuse.kernels.runtime.offline import Binary, MachineCode
+from seqfuse.kernels.runtime.tiles import KERNELS, Tile
 from tests.support import environment
 
 ROOT = Path(__file__).parents[2]

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from bench import compile as audit
-from seqfuse.kernels.offline import MachineCode
+from seqfuse.kernels.runtime.offline import MachineCode
 from tests.kernels.test_machine_code import python
 
 

@@ -8,8 +8,8 @@ from torch.testing import assert_close
 
 from bench.measure import peak_bytes
 from seqfuse import Rope
+from seqfuse.lazy.context import LazyTensor
 from seqfuse.nn import LazyInitContext
-from seqfuse.nn.lazy import LazyTensor
 
 materialize = LazyInitContext.materialize
 

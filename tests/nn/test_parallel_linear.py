@@ -27,7 +27,7 @@ from seqfuse.comm.executor import Compute, Start, Wait
 from seqfuse.compat.colossalai import is_distributed_tensor
 from seqfuse.layout.shards import chunk_sizes
 from seqfuse.nn import ColumnParallelLinear, RowParallelLinear
-from seqfuse.ops import collective_matmul, linear_op
+from seqfuse.tensor_parallel import collective_matmul, linear_op
 from tests.comm.test_overlap import REAL_RUN, Late, running
 from tests.support.counting import counted
 from tests.support.ranks import on_ranks

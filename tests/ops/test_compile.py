@@ -1,15 +1,14 @@
 """The ops and modules under `torch.compile`, `torch.export` and `opcheck`."""
 
-from unittest import mock
-
 import pytest
 import torch
 import torch.distributed as dist
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import seqfuse
 from seqfuse.compat import opensora
-from seqfuse.ops import library
 from tests.support import DEVICE
 from tests.support.cases import Case
 from tests.support.compare import evaluate
@@ -186,27 +185,17 @@ def opcheck(parallel, sizes):
         [],
     )
     options = case.options() | {"parallel": parallel, "shard_sizes": sizes}
-    real = library.AttentionOp.__call__
 
-    def spy(op, operands, extras, options):
-        calls.append((op.forward_op, (*operands, *extras, *options)))
-        backward = op.backward_op
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.namespace == "seqfuse":
+                detached = tree_map_only(torch.Tensor, torch.Tensor.detach, args)
+                calls.append((op, detached if "backward" in str(op) else args))
+            return op(*args, **(kwargs or {}))
 
-        def backward_spy(*arguments):
-            plain = [a.detach() if isinstance(a, torch.Tensor) else a for a in arguments]
-            calls.append((backward, tuple(plain)))
-            return backward(*arguments)
-
-        patches.append(mock.patch.object(op, "backward_op", backward_spy))
-        patches[-1].start()
-        return real(op, operands, extras, options)
-
-    patches = []
-    with mock.patch.object(library.AttentionOp, "__call__", spy):
+    with Noting():
         evaluate(lambda **t: seqfuse.attention(**t, **options, return_lse=True), case.qkv())
         evaluate(lambda **t: seqfuse.attention_block(**t, **options, num_heads=3), case.block())
-    for patch in patches:
-        patch.stop()
     assert len(calls) == 4
     for op, arguments in calls:
         torch.library.opcheck(op, arguments)

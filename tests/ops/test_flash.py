@@ -8,7 +8,7 @@ import torch
 import seqfuse
 from seqfuse.layout.cache import TABLES
 from seqfuse.ops.api import Request, attend
-from seqfuse.ops.backends import flash_backend
+from seqfuse.ops.backends.flash import flash_backend
 from tests.support import flash_stand_in, reference
 from tests.support.cases import Case, check_attention, check_block, draw
 from tests.support.compare import assert_accurate

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 import seqfuse
 from bench.launches import real_ops_on_meta
-from seqfuse.kernels import launch
+from seqfuse.kernels.runtime import launch
 from seqfuse.layout import cache, spec
 from tests.support import BACKENDS, DEVICE, ON_GPU
 from tests.support.compare import evaluate

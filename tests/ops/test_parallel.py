@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import seqfuse
 from seqfuse import SequenceParallel
-from seqfuse.kernels.launch import recording
+from seqfuse.kernels.runtime.launch import recording
 from tests.support import BACKENDS, DEVICE
 from tests.support.cases import Case, check_attention, check_block, draw
 from tests.support.compare import evaluate

@@ -11,9 +11,10 @@ from torch._inductor.utils import is_cudagraph_unsafe_fx_node
 
 import seqfuse
 from seqfuse.layout.groups import token_groups
+from seqfuse.layout.patterns import Walk
 from seqfuse.layout.shards import Grid
 from seqfuse.layout.spec import Spec
-from seqfuse.ops.backends import varlen
+from seqfuse.ops.backends.flash import varlen
 from tests.support.ranks import on_ranks
 
 
@@ -103,6 +104,6 @@ def test_the_cached_tables_of_flash_are_made_outside_the_graph_pool():
         return made[-1]
 
     with mock.patch.object(varlen, "lasting", lasting):
-        (batch,) = varlen.plan(Spec(groups, groups, 1.0), q, q, 97).batches
+        (batch,) = varlen.plan(Spec(Walk(groups, groups), 1.0, frozenset()), q, q, 97).batches
     tables = [t for side in (batch.queries, batch.keys) for t in (side.offsets, *side.index)]
     assert set(map(id, tables)) == set(map(id, made))

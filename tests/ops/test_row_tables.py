@@ -6,8 +6,9 @@ from unittest import mock
 import pytest
 
 import seqfuse
-from seqfuse.ops import call
+from seqfuse.ops import strategies
 from seqfuse.ops.backends.base import Backend
+from seqfuse.ops.backends.pytorch.backend import TorchBackend
 from tests.support.cases import Case, check_attention, check_block
 from tests.support.ranks import on_ranks
 from tests.support.sharded import sharded
@@ -25,8 +26,9 @@ def tables_of(case, strategy, dim, backend):
         attend(self, inputs, result, spec)
 
     with (
-        call.observed(lambda like, seen, extras: flags.add(seen.layer.indirect)),
+        strategies.observed(lambda like, seen, extras: flags.add(seen.layer.indirect)),
         mock.patch.object(Backend, "attend", attending),
+        mock.patch.object(TorchBackend, "attended", Backend.attended),
     ):
         check_attention(case, backend, sharded(seqfuse.attention, parallel))
         if case.key_grid is None:

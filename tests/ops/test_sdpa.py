@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from seqfuse.ops.backends import sdpa
+from seqfuse.ops.backends.pytorch import sdpa
 from tests.support import DEVICE, ON_GPU, reference
 from tests.support.cases import Case
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import seqfuse
 from seqfuse import SequenceParallel
-from seqfuse.kernels.launch import recording
+from seqfuse.kernels.runtime.launch import recording
 from tests.support import BACKENDS
 from tests.support.cases import Case, check_attention, check_block, draw
 from tests.support.compare import evaluate

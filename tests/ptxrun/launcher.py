@@ -3,7 +3,8 @@
 import contextlib
 from unittest import mock
 
-from seqfuse.kernels import launch
+from seqfuse.kernels.runtime import launch
+from seqfuse.layout import cache
 from seqfuse.ops.backends import selection
 from tests.ptxrun.driver import emulating
 
@@ -17,8 +18,11 @@ def compiled(arch=90, **options):
             return arch
 
     with (
-        mock.patch.object(selection, "_triton_obstacle", return_value=None),
+        mock.patch.object(selection, "_triton_unavailable", return_value=None),
         launch.using(Launcher()),
         emulating(arch, **options) as runs,
     ):
-        yield runs
+        try:
+            yield runs
+        finally:
+            cache.TABLES.forget_prepared_calls()  # they took the CPU for a GPU

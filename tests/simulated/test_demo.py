@@ -1,7 +1,7 @@
 """The demo's loop as it runs on GPUs, on interpreted kernels and a few tokens."""
 
 from examples import video_block as demo
-from seqfuse.kernels.launch import recording
+from seqfuse.kernels.runtime.launch import recording
 from tests.support.gpu_stand_in import GPU, simulated_gpu, without_gpu
 from tests.support.ranks import on_ranks
 

@@ -8,8 +8,8 @@ import torch
 
 import seqfuse
 from seqfuse.__main__ import main
-from seqfuse.kernels.estimate import Work, one_launch_is_ahead
-from seqfuse.nn import lazy
+from seqfuse.kernels.runtime.estimate import Work, one_launch_is_ahead
+from seqfuse.lazy import context
 from seqfuse.ops.backends import selection
 from seqfuse.tools import check, tuning
 from tests.support import flash_stand_in
@@ -105,7 +105,7 @@ def test_masked_weights_stay_float32_under_autocast():
 
 def test_lazy_construction_notes_the_current_gpu():
     with simulated_gpu():
-        assert lazy._device(torch.device("cuda"), []) == GPU
+        assert context._device(torch.device("cuda"), []) == GPU
 
 
 def test_check_names_the_gpu_and_passes(capsys):

@@ -9,7 +9,8 @@ import torch
 from torch.nn.attention import sdpa_kernel
 
 import seqfuse
-from seqfuse.ops.backends import sdpa, selection
+from seqfuse.ops.backends import selection
+from seqfuse.ops.backends.pytorch import sdpa
 from tests.support import ranks
 from tests.support.cases import Case, check_attention, check_block
 from tests.support.gpu_stand_in import Gpu, simulated_gpu, without_gpu

@@ -12,6 +12,7 @@ import seqfuse
 from seqfuse.comm import executor
 from seqfuse.compat.colossalai import backward_b, backward_w
 from seqfuse.layout.groups import equal_groups
+from seqfuse.layout.patterns import Walk
 from seqfuse.layout.spec import Spec
 from seqfuse.ops.backends import triton_backends
 from seqfuse.ops.backends.base import new_attended
@@ -65,7 +66,7 @@ def test_every_strategy(strategy, backend):
 
 
 def with_masks(strategy, backend):
-    """Both lanes add to the gradient of the bias, and the text is on every rank."""
+    """Both streams add to the gradient of the bias, and the text is on every rank."""
     case = Case((9,), heads=4, head_dim=8, key_lengths=(9, 4))
     parallel = seqfuse.SequenceParallel(strategy=strategy, chunks=2)
     with simulated_gpu():
@@ -136,20 +137,20 @@ def with_a_fault(fault, message):
 
         return mock.patch.object(executor, "run", run)
 
-    def scratch_from_lane_0(backend, inputs, result, spec):
+    def scratch_from_stream_0(backend, inputs, result, spec):
         """Ordered before its use, but freed as soon as the launch is issued."""
-        lane = gpu.current
+        stream = gpu.current
         with gpu.on(gpu.caller):
-            gpu.caller.wait_stream(lane)
+            gpu.caller.wait_stream(stream)
             copies = tuple(tensor.clone() for tensor in inputs)
-        lane.wait_stream(gpu.caller)
+        stream.wait_stream(gpu.caller)
         attend(backend, copies, result, spec)
 
     attend = triton_backends.TritonBackend._attend
     faults = {
         "join": without("join"),
         "fork": without("fork"),
-        "free": mock.patch.object(triton_backends.TritonBackend, "_attend", scratch_from_lane_0),
+        "free": mock.patch.object(triton_backends.TritonBackend, "_attend", scratch_from_stream_0),
     }
     op = on_shards(seqfuse.attention_block, "heads")
     with pytest.raises(AssertionError, match=message), simulated_gpu() as gpu, faults[fault]:
@@ -170,7 +171,7 @@ def test_a_planted_fault_shows(fault, message):
 
 def test_a_launch_reads_its_inputs_and_writes_its_outputs():
     q, groups = DENSE.random(1, 5, 2, 8), equal_groups(1, 5)
-    result, spec = new_attended(q, q.shape), Spec(groups, groups, 1.0)
+    result, spec = new_attended(q, q.shape), Spec(Walk(groups, groups), 1.0, frozenset())
     with pytest.raises(AssertionError) as raised, simulated_gpu() as gpu:
         side = torch.cuda.Stream()
         side.wait_stream(gpu.caller)

@@ -169,7 +169,7 @@ def tuned_step():
 
 def _write_tuning(folder):
     """Each timing is better than the last, so no winner is a default."""
-    from seqfuse.kernels import tuning_file
+    from seqfuse.kernels.runtime import tuning_file
 
     times = (0.9**n for n in range(10_000))
     with mock.patch.dict(os.environ, SEQFUSE_TUNING_FILE=str(folder / "tuning.json")):

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import seqfuse
 from bench.tune import tuning_from
 from seqfuse.compat import opensora
-from seqfuse.kernels import launch, tuning_file
+from seqfuse.kernels.runtime import launch, tuning_file
 from tests.stored import samples
 from tests.support import ON_GPU
 from tests.support.ranks import on_ranks

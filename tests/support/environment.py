@@ -4,6 +4,7 @@ import os
 
 import torch
 
+from seqfuse.layout import cache
 from tests.support import ON_GPU, guards
 
 
@@ -14,6 +15,11 @@ def configure():
         # This fills every fresh buffer with NaN, so reading what nobody wrote fails a test.
         torch.use_deterministic_algorithms(True)
         guards.watch_interpreter()
+
+
+def forget_calls():
+    """An earlier test's calls may have chosen their backends under that test's patches."""
+    cache.TABLES.forget_prepared_calls()
 
 
 def without_interpreter():

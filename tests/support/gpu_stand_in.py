@@ -25,7 +25,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from seqfuse.comm import executor
-from seqfuse.kernels import tuning_file
+from seqfuse.kernels.runtime import tuning_file
 from seqfuse.layout import cache
 from seqfuse.ops.backends import selection
 from tests.support import ON_GPU, sdpa_stand_in
@@ -139,7 +139,7 @@ def simulated_gpu(cudnn_version=91900):
 
 def _forget_devices():
     """These modules cache what they have learnt about `cuda:0`."""
-    from seqfuse.kernels import launch  # after TRITON_INTERPRET is set
+    from seqfuse.kernels.runtime import launch  # after TRITON_INTERPRET is set
 
     for module in (executor, launch, selection, tuning_file):
         for value in vars(module).values():
@@ -278,7 +278,7 @@ def _nccl(gpu):
 
 
 def _launches(gpu):
-    from seqfuse.kernels import launch  # after TRITON_INTERPRET is set
+    from seqfuse.kernels.runtime import launch  # after TRITON_INTERPRET is set
 
     launcher = type(launch._launcher)
     real = launcher.run

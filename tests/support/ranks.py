@@ -71,6 +71,7 @@ def _serve(pipe, rank, size, store):
     while True:
         function, arguments = pipe.recv()
         torch.manual_seed(0)
+        environment.forget_calls()
         try:
             pipe.send((None, function(*arguments)))
         except BaseException:

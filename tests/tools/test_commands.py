@@ -8,7 +8,7 @@ import torch
 
 from seqfuse.__main__ import main
 from seqfuse.ops.backends import selection
-from seqfuse.ops.backends.torch_backend import TorchBackend
+from seqfuse.ops.backends.pytorch.backend import TorchBackend
 from tests.support import ON_GPU, environment
 
 ROOT = Path(__file__).parents[2]
@@ -45,7 +45,7 @@ def test_check_fails_on_a_wrong_backend(capsys):
 
 
 def test_tune(capsys, tmp_path, monkeypatch):
-    from seqfuse.kernels import tuning_file
+    from seqfuse.kernels.runtime import tuning_file
 
     monkeypatch.setenv("SEQFUSE_TUNING_FILE", str(tmp_path / "tuning.json"))
     with pytest.raises(SystemExit):

@@ -12,10 +12,10 @@ import torch
 import seqfuse
 from bench import tune as bench_tune
 from bench.workloads import Workload
-from seqfuse.kernels import launch, tuning_file
-from seqfuse.kernels.tiles import Problem, Tile, candidates, default_tile
-from seqfuse.kernels.tuning_file import Tuned
-from seqfuse.ops import call
+from seqfuse.kernels.runtime import launch, tuning_file
+from seqfuse.kernels.runtime.tiles import Problem, Tile, candidates, default_tile
+from seqfuse.kernels.runtime.tuning_file import Tuned
+from seqfuse.ops import strategies
 from seqfuse.tools import tuning
 from tests.support import DEVICE
 from tests.support.cases import Case, check_block
@@ -168,7 +168,7 @@ def test_ranks_tune_their_heads_of_the_whole_sequence(path):
 def replica_of_windows():
     case, replicas = Case((3, 8), window=(-1, 2), rope="adjacent", rope_shape=(6, 8, 1, 16)), []
     parallel = seqfuse.SequenceParallel(strategy="windows")
-    with call.observed(lambda *seen: replicas.append(tuning.Replica.of(*seen))):
+    with strategies.observed(lambda *seen: replicas.append(tuning.Replica.of(*seen))):
         seqfuse.attention_block(**case.block(), **case.options(), num_heads=2, parallel=parallel)
     replicas[0].fill()
     return replicas[0].layer.projections, replicas[0].results("torch")["output 0"].shape
@@ -307,7 +307,7 @@ def test_a_users_file_over_this_model_over_its_architecture(path):
 @pytest.mark.parametrize("itemsize", [2, 4])
 @pytest.mark.parametrize("arch", [80, 86, 90])
 def test_every_candidate_can_be_saved(arch, itemsize, path):
-    from seqfuse.kernels.tiles import KERNELS
+    from seqfuse.kernels.runtime.tiles import KERNELS
 
     for kernel in KERNELS:
         for head_dim, length in ((16, 1), (72, 128), (256, 16), (128, 4096)):

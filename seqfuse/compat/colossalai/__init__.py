@@ -13,10 +13,10 @@ from seqfuse.compat.colossalai.parallel_3d import (
     global_context,
     init_3d_groups,
 )
-from seqfuse.nn.lazy import LazyInitContext
-from seqfuse.nn.sharded_parameters import is_distributed_tensor
-from seqfuse.ops.weight_grad_store import WeightGradStore
-from seqfuse.ops.zero_bubble import backward_b, backward_w, deallocate_output_tensor
+from seqfuse.lazy.context import LazyInitContext
+from seqfuse.tensor_parallel.sharded_parameters import is_distributed_tensor
+from seqfuse.zero_bubble.passes import backward_b, backward_w, deallocate_output_tensor
+from seqfuse.zero_bubble.weight_grad_store import WeightGradStore
 
 __all__ = [
     "Add_3D",

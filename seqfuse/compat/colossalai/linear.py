@@ -8,13 +8,17 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from seqfuse.comm.group import Group, by_name, existing_group, rank_and_size
-from seqfuse.layout.rope import Device
-from seqfuse.nn.lazy import LazyInitContext
-from seqfuse.nn.linear_base import Initializer, LinearBase, Source
-from seqfuse.nn.parallel_linear import ColumnParallelLinear, ParallelLinear, RowParallelLinear
-from seqfuse.nn.sharded_parameters import sum_gradient_over
-from seqfuse.ops import checks
-from seqfuse.ops.linear_op import LinearPlan
+from seqfuse.core import checks
+from seqfuse.core.tensors import Device
+from seqfuse.lazy.context import LazyInitContext
+from seqfuse.tensor_parallel.linear_base import Initializer, LinearBase, Source
+from seqfuse.tensor_parallel.linear_op import LinearPlan
+from seqfuse.tensor_parallel.parallel_linear import (
+    ColumnParallelLinear,
+    ParallelLinear,
+    RowParallelLinear,
+)
+from seqfuse.tensor_parallel.sharded_parameters import sum_gradient_over
 
 SHARDING_MODES = ("split_gather", "ring")
 MODES = (None, *SHARDING_MODES, "all_to_all", "ring_attn")

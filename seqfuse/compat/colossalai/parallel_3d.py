@@ -9,7 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from seqfuse.comm import collectives
 from seqfuse.comm.group import by_name, name_of, rank_and_size
-from seqfuse.ops import checks, cube
+from seqfuse.core import checks
+from seqfuse.tensor_parallel import cube
 
 
 class ParallelMode(enum.Enum):

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from seqfuse.compat.distrifuser.config import DistriConfig
-from seqfuse.nn.lazy import really
-from seqfuse.nn.tensor_parallel_attention import TensorParallelAttention
+from seqfuse.lazy.context import really
+from seqfuse.tensor_parallel.attention import TensorParallelAttention
 
 
 class DistriAttentionTP(TensorParallelAttention):

@@ -3,7 +3,7 @@
 import torch.distributed as dist
 
 from seqfuse.comm.group import existing_group
-from seqfuse.ops import checks
+from seqfuse.core import checks
 
 
 class DistriConfig:

@@ -12,12 +12,13 @@ from seqfuse.comm.joining import learning
 from seqfuse.compat.opensora.communication import current_parallel
 from seqfuse.compat.opensora.positions import Positions, positions
 from seqfuse.compat.opensora.rotary import Revision, embedding_behind, exact_frequencies
+from seqfuse.core import checks
+from seqfuse.core.records import replaced
 from seqfuse.layout.cache import TABLES
 from seqfuse.layout.rope import Rope
-from seqfuse.nn.children import Children, fusable, self_attention
 from seqfuse.nn.norm import RMSNorm
-from seqfuse.ops import api, checks
-from seqfuse.ops.records import replaced
+from seqfuse.nn.self_attention import Children, self_attention, unfused_reason
+from seqfuse.ops import api, attention_checks
 
 
 class Attention(nn.Module):
@@ -133,7 +134,7 @@ class Attention(nn.Module):
 
     def _check(self, x: Tensor, scale: float | None, frame: tuple[int, int] | None) -> int:
         """Returns T, the number of tokens at each (h, w); 0 where the shard is empty."""
-        checks.tokens("x", x, self.dim)
+        attention_checks.tokens("x", x, self.dim)
         axes = 1 if self.kernel_size is None else len(self.kernel_size)
         if x.dim() != axes + 2:
             raise ValueError(
@@ -195,7 +196,7 @@ class Attention(nn.Module):
         return sizes, max(*all_frames, 1), len(set(learned)) == 1
 
     def _fused(self) -> bool:
-        return fusable(Children(self.qkv, self.q_norm, self.k_norm, self.proj))
+        return unfused_reason(Children(self.qkv, self.q_norm, self.k_norm, self.proj)) is None
 
     def _rotation(
         self, places: Positions, device: torch.device, offset: int

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from seqfuse.comm.collectives import reduce_backward
 from seqfuse.comm.group import rank_and_size
 from seqfuse.compat.opensora.communication import current_parallel
+from seqfuse.core import checks
 from seqfuse.nn.cross_attention import CrossAttention
-from seqfuse.ops import checks
+from seqfuse.ops import attention_checks
 
 
 class MultiHeadCrossAttention(CrossAttention):
@@ -38,7 +39,7 @@ class SeqParallelMultiHeadCrossAttention(MultiHeadCrossAttention):
         self, x: Tensor, cond: Tensor, mask: Tensor | Sequence[int] | None = None
     ) -> Tensor:
         parallel = current_parallel()
-        checks.tokens("cond", cond, self.context_dim)
+        attention_checks.tokens("cond", cond, self.context_dim)
         if parallel is not None:
             group = parallel.group_name
             (cond,) = reduce_backward([cond], group, 1 / rank_and_size(group)[1])

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from seqfuse.layout.cache import version
+from seqfuse.core.torch_internals import version
 from seqfuse.layout.rope import Rope, frequencies
 
 THETA = 10000.0

@@ -13,7 +13,7 @@ from seqfuse.integrations.diffusers import nested
 from seqfuse.integrations.diffusers.adapter import Inputs
 from seqfuse.integrations.diffusers.packing import fingerprint, from_first_rank, pack, unpack
 from seqfuse.layout.cache import capturing
-from seqfuse.nn.lazy import really
+from seqfuse.lazy.context import really
 
 MODES = ("check", "broadcast", "trust")
 

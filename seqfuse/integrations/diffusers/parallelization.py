@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from seqfuse.comm.agreement import raising_together
-from seqfuse.comm.group import SequenceParallel, existing_group, rank_and_size, team_size
+from seqfuse.comm.group import SequenceParallel, existing_group, rank_and_size, ulysses_degree
 from seqfuse.integrations.diffusers import hooks
 from seqfuse.integrations.diffusers import inputs as whole
 from seqfuse.integrations.diffusers.adapter import Adapter, Inputs, Parts, known
-from seqfuse.ops import checks
+from seqfuse.ops import attention_checks
 
 Model = TypeVar("Model")  # or a pipeline
 Replacements = list[tuple[Any, object]]  # attention layers, each with its new processor
@@ -54,7 +54,7 @@ def parallelize(
             ranks if they differ. `"broadcast"` uses the first rank's tensors on every rank, and
             leaves the caller's unchanged. `"trust"` does neither.
     """
-    checks.parallel_type(parallel)
+    attention_checks.parallel_type(parallel)
     parallel = parallel or SequenceParallel()
     if parallel.dim != 1:
         raise ValueError(
@@ -64,7 +64,7 @@ def parallelize(
     if not isinstance(inputs, str) or inputs not in whole.MODES:
         raise ValueError(f"inputs must be one of {whole.MODES}, got {inputs!r}")
     accepted = [(inner, *_accepted(inner)) for inner in _transformers(model)]
-    team_size(parallel.strategy, rank_and_size(existing_group(parallel.group))[1])
+    ulysses_degree(parallel.strategy, rank_and_size(existing_group(parallel.group))[1])
 
     for inner, adapter, replacements in accepted:
         stock = adapter.model.forward.__get__(inner)

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from seqfuse.comm.group import SequenceParallel
+from seqfuse.core.modules import is_plain
+from seqfuse.core.records import replaced
 from seqfuse.integrations.diffusers.hooks import skipping_scores
-from seqfuse.integrations.diffusers.shards import Shards
-from seqfuse.nn.children import is_plain
+from seqfuse.integrations.diffusers.shards import UNFUSED, Shards
 from seqfuse.ops import api
-from seqfuse.ops.records import replaced
 
 
 class Processor:
@@ -60,7 +60,7 @@ def _masked(attn: Any, x: Tensor, mask: Tensor, shards: Shards | None) -> Tensor
 
 def _within_rows(attn: Any, x: Tensor, shards: Shards | None) -> Tensor:
     """Each row of the batch is a window of one sample, so that a plan can deal out whole rows."""
-    request = api.Request(window=(1, -1))
+    request = api.Request(window=(1, -1), unfused=UNFUSED)
     if shards is not None:
         given = shards.parallel
         parallel = SequenceParallel(given.group, 2, given.strategy, given.chunks)
@@ -104,7 +104,7 @@ def normalized(attn: Any, *qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
     """Attention to keys that this rank holds."""
-    return api.attend(q, k, v, api.Request(bias=bias))[0]
+    return api.attend(q, k, v, api.Request(bias=bias, unfused=UNFUSED))[0]
 
 
 def project_out(attn: Any, attended: Tensor) -> Tensor:

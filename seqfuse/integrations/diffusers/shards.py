@@ -9,6 +9,8 @@ from seqfuse.layout.rope import Rope
 from seqfuse.layout.shards import chunk_sizes
 from seqfuse.ops import api
 
+UNFUSED = "the processor calls to_q, to_k, to_v and to_out itself"
+
 
 class Shards:
     """`tokens` tokens, cut among the ranks as by `torch.chunk`.
@@ -51,5 +53,6 @@ class Shards:
             parallel=self.parallel,
             shard_sizes=self.sizes,
             replicated=(front, 0),
+            unfused=UNFUSED,
         )
         return api.attend(q, k, v, request)[0]

@@ -1,22 +1,15 @@
-"""What a backend must do, and torch's matmul as the default for the projections."""
+"""Two interfaces: a `Core` only attends, and a `Backend` runs a whole layer around attention."""
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from seqfuse.layout.spec import LARGE_LSE, Spec, SpecGrads, wide
-
-QKV = tuple[Tensor, Tensor, Tensor]
-
-
-class Weights(NamedTuple):
-    qkv_weight: Tensor  # [3·heads·D, C]
-    qkv_bias: Tensor | None
-    out_weight: Tensor  # [outputs, heads·D]
-    out_bias: Tensor | None
+from seqfuse.core.dtypes import wide
+from seqfuse.layout.spec import LARGE_LSE, Spec, SpecGrads
+from seqfuse.ops.projections import QKV, Linear, Weights, as_matrix, one_piece
 
 
 class Attended(NamedTuple):
@@ -39,26 +32,51 @@ class RunningSoftmax(NamedTuple):
     row_sum: Tensor  # their weights
 
 
-class BlockResult(NamedTuple):
-    """The output, and what backward needs: the same on every backend. All are contiguous."""
+class BlockActivations(NamedTuple):
+    """What a layer keeps for backward: the same on every backend. All are contiguous."""
 
-    y: Tensor  # [B, L, outputs]
-    qkv: Tensor | None  # [B, L, 3, heads, D], before norm and RoPE; None if nothing is saved
+    qkv: Tensor  # [B, L, *Projection.token_shape], before norm and RoPE
     out: Tensor
     lse: Tensor
 
 
+class Core(Protocol):
+    """Attention on q, k and v that are normalised and rotated already, and none of them empty.
+
+    It fills the tensors that it is given, which may have any strides.
+    """
+
+    @property
+    def features(self) -> frozenset[str]:
+        """Those of `ops/options.py` that it supports. It is never asked for any other."""
+
+    def forward(self, inputs: QKV, result: Attended, spec: Spec) -> None: ...
+
+    def backward(
+        self,
+        inputs: QKV,
+        result: Attended,
+        cotangents: Cotangents,
+        grads: QKV,
+        spec: Spec,
+        sums: SpecGrads,
+    ) -> None: ...
+
+
 class Backend(ABC):
-    """Every stage writes into tensors that the caller made, which may be an exchange's buffers."""
+    """Projections, norm, RoPE and attention.
 
-    def project(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, add: bool = False
-    ) -> None:
-        """`x[rows, K] @ weightᵀ + bias` into the contiguous `out[pieces, rows, N / pieces]`.
+    Every stage writes into tensors that the caller made, which may be an exchange's buffers.
+    """
 
-        With `add` it is added to `out`, in one piece and without a bias. Given a transposed weight,
-        this is also a projection's input gradient.
+    features: frozenset[str]  # as for a `Core`
+
+    def project(self, x: Tensor, layer: Linear, out: Tensor, add: bool = False) -> None:
+        """Apply `layer` to `x[rows, K]`, into the contiguous `out[pieces, rows, N / pieces]`.
+
+        With `add` the result is added to `out`, in one piece and without a bias.
         """
+        weight, bias = layer
         pieces, _, width = out.shape
         if add:
             out[0].addmm_(x, weight.T)
@@ -74,12 +92,18 @@ class Backend(ABC):
                 torch.baddbmm(bias.reshape(pieces, 1, width), *operands, out=out)
 
     def attend(self, inputs: QKV, result: Attended, spec: Spec) -> None:
-        """Norm, RoPE and attention."""
+        """Fill `result` by norm, RoPE and attention."""
         if result.out.numel() and inputs[1].numel():
             self._attend(inputs, result, spec)
         else:
             result.out.zero_()
             result.lse.fill_(-torch.inf)
+
+    def attended(self, inputs: QKV, spec: Spec) -> Attended:
+        """`attend`, into new contiguous tensors."""
+        result = new_attended(inputs[0], inputs[0].shape)
+        self.attend(inputs, result, spec)
+        return result
 
     def attend_backward(
         self,
@@ -98,17 +122,13 @@ class Backend(ABC):
             for grad in grads:
                 grad.zero_()
 
-    def block(self, x: Tensor, weights: Weights, result: BlockResult, spec: Spec) -> None:
-        """The whole layer on `x[B, L, C]`. Without `result.qkv`, only `y` need be filled."""
-        samples, tokens, *head = result.out.shape
-        packed = x.new_empty((samples, tokens, 3, *head)) if result.qkv is None else result.qkv
-        self.project(x.flatten(0, 1), weights.qkv_weight, weights.qkv_bias, one_piece(packed))
-        self.attend(split_qkv(packed), Attended(result.out, result.lse), spec)
-        self.project_out(result, weights)
-
-    def project_out(self, result: BlockResult, weights: Weights) -> None:
-        rows = one_piece(result.out)[0]
-        self.project(rows, weights.out_weight, weights.out_bias, one_piece(result.y))
+    def block(
+        self, x: Tensor, weights: Weights, y: Tensor, saved: BlockActivations | None, spec: Spec
+    ) -> None:
+        """Fill the contiguous `y` with the whole layer on `x[B, L, C]`, and in training `saved`."""
+        qkv = x.new_empty((*x.shape[:2], *weights.qkv.token_shape)) if saved is None else saved.qkv
+        weights.qkv.forward(self.project, x, qkv)
+        self._attend_and_project(weights.qkv.split(qkv), weights, y, saved, spec)
 
     def merge(self, running: RunningSoftmax, part: Attended, factors: Tensor | None) -> None:
         """Add `part` to `running`. A row weighs the exponential of its lse, times its factor."""
@@ -119,15 +139,15 @@ class Backend(ABC):
         running.row_sum.mul_(decay).add_(weight)
         running.row_max.copy_(row_max)
 
+    @abstractmethod
     def transform(self, q: Tensor, k: Tensor, spec: Spec) -> tuple[Tensor, Tensor]:
-        """Norm and RoPE alone, for keys that travel after them. A bare core has neither."""
-        raise NotImplementedError
+        """q and k after norm and RoPE alone, for keys that travel after those."""
 
+    @abstractmethod
     def transform_backward(
         self, q: Tensor, k: Tensor, dq: Tensor, dk: Tensor, spec: Spec, sums: SpecGrads
     ) -> None:
         """Turn `dq` and `dk`, in place, into the gradients of the raw `q` and `k`."""
-        raise NotImplementedError
 
     @abstractmethod
     def _attend(self, inputs: QKV, result: Attended, spec: Spec) -> None:
@@ -144,6 +164,17 @@ class Backend(ABC):
         sums: SpecGrads,
     ) -> None:
         """`attend_backward`, given at least one query and one key."""
+
+    def _attend_and_project(
+        self, inputs: QKV, weights: Weights, y: Tensor, saved: BlockActivations | None, spec: Spec
+    ) -> None:
+        """The rest of `block`, once q, k and v are there."""
+        if saved is None:
+            out = self.attended(inputs, spec).out
+        else:
+            out = saved.out
+            self.attend(inputs, Attended(out, saved.lse), spec)
+        self.project(as_matrix(out), weights.out, one_piece(y))
 
 
 def without_row_bias(
@@ -178,14 +209,3 @@ def too_coarse(result: Attended) -> bool:
 
 def new_attended(like: Tensor, shape: tuple[int, ...]) -> Attended:
     return Attended(like.new_empty(shape), like.new_empty(shape[:-1], dtype=wide(like.dtype)))
-
-
-def split_qkv(packed: Tensor) -> QKV:
-    """q, k and v as views of `[B, L, 3, heads, D]`."""
-    q, k, v = packed.unbind(2)
-    return q, k, v
-
-
-def one_piece(tensor: Tensor) -> Tensor:
-    """A contiguous `[B, L, ...]` as `[1, B·L, features]`."""
-    return tensor.flatten(2).flatten(0, 1)[None]

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqfuse.kernels import tuning_file
-from seqfuse.kernels.estimate import Work, one_launch_is_ahead
-from seqfuse.kernels.tuning_file import Layer
-from seqfuse.ops.backends import flash_backend
+from seqfuse.kernels.runtime import tuning_file
+from seqfuse.kernels.runtime.estimate import Work, one_launch_is_ahead
+from seqfuse.kernels.runtime.tuning_file import Layer
+from seqfuse.layout.spec import TRANSFORMS
 from seqfuse.ops.backends.base import Backend
-from seqfuse.ops.backends.torch_backend import TorchBackend
+from seqfuse.ops.backends.flash import flash_backend
+from seqfuse.ops.backends.pytorch.backend import TorchBackend
+from seqfuse.ops.backends.pytorch.core import TorchCore
 
 NAMES = ("auto", "fused", "triton", "flash", "torch")
 LARGEST_TRITON_HEAD = 256
@@ -23,10 +25,12 @@ OLDEST_TRITON_GPU = (8, 0)
 SHORT_GROUP = 128
 # Beyond this many keys, dense attention is bound by the matrix units, where cuDNN is ahead.
 LONG_GROUP = 2048
+# A call with no other features suits any fused attention kernel. Tuning files call the rest masks.
+UNMASKED = TRANSFORMS | {"window", "causal", "grouped heads"}
 
 
 class _Choice:
-    """One block's backend. Two are equal only if they are the same block."""
+    """The backend of one `use_backend` block. Two are equal only if they are the same block."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -64,21 +68,38 @@ def use_backend(name: str) -> Iterator[None]:
         _choices.remove(choice)
 
 
+def chosen() -> str:
+    """The name of the backend that is asked for now. It may be no backend's."""
+    return _choices[-1].name
+
+
 def requested() -> str:
-    name = _choices[-1].name
+    """`chosen`, or an error if the environment names no backend."""
+    name = chosen()
     if name not in NAMES:
         raise ValueError(f"SEQFUSE_BACKEND must be one of {NAMES}, got {name!r}")
     return name
 
 
-def obstacle(name: str, like: Tensor, head_dim: int, masked: str | None) -> Exception | None:
-    """Why backend `name` cannot run on tensors like `like`, as the error to raise.
-
-    `masked` names what the call needs beyond plain attention, such as a bias.
-    """
-    if name in ("auto", "torch"):
+def unsupported_reason(
+    name: str, like: Tensor, head_dim: int, features: frozenset[str] = frozenset()
+) -> Exception | None:
+    """Why backend `name` cannot run a call with `features` on tensors like `like`, as an error."""
+    if name == "auto":
         return None
-    if name == "flash" and (error := flash_backend.obstacle(like.dtype, masked)):
+    if name != "torch" and (error := _unavailable(name, like, head_dim)):
+        return error
+    if missing := features - instance(name).features:
+        instead = "" if name == "torch" else ": use the 'torch' or 'auto' backend"
+        return ValueError(
+            f"the {name!r} backend does not take {', '.join(sorted(missing))}{instead}"
+        )
+    return None
+
+
+def _unavailable(name: str, like: Tensor, head_dim: int) -> Exception | None:
+    """Why a backend that needs Triton cannot run on tensors like `like` at all."""
+    if name == "flash" and (error := flash_backend.unsupported_reason(like.dtype)):
         return error
     instead = "use the 'torch' or 'auto' backend"
     if like.dtype == torch.float64:
@@ -88,15 +109,15 @@ def obstacle(name: str, like: Tensor, head_dim: int, masked: str | None) -> Exce
             f"the {name!r} backend takes a head size up to {LARGEST_TRITON_HEAD}, "
             f"got {head_dim}: {instead}"
         )
-    reason = _triton_obstacle(like.device)
+    reason = _triton_unavailable(like.device)
     return RuntimeError(f"the {name!r} backend {reason}, or {instead}") if reason else None
 
 
 @functools.cache
-def _triton_obstacle(device: torch.device) -> str | None:
+def _triton_unavailable(device: torch.device) -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "needs Triton: install it"
-    from seqfuse.kernels.language import INTERPRETER_WORKS
+    from seqfuse.kernels.device.language import INTERPRETER_WORKS
 
     if device.type == "cuda":
         if torch.version.hip or torch.cuda.get_device_capability(device) < OLDEST_TRITON_GPU:
@@ -109,31 +130,36 @@ def _triton_obstacle(device: torch.device) -> str | None:
     return None
 
 
-def resolve(name: str, like: Tensor, layer: Layer, work: Work | None) -> Backend:
-    """The backend for one call. It depends on nothing that differs in backward."""
-    if name == "auto":
-        name = tuning_file.tuned(like.device).backends.get(layer, "")
-        if not name or name not in usable(like, layer):
-            name = shipped(like, layer, work)
-    return _instance(name)
+def resolve(
+    name: str, like: Tensor, layer: Layer, work: Work | None, features: frozenset[str]
+) -> str:
+    """The backend of one call, never `auto`. It depends on nothing that differs in backward."""
+    if name != "auto":
+        return name
+    tuned = tuning_file.tuned(like.device).backends.get(layer, "")
+    preferred = [tuned] if tuned and tuned in usable(like, layer) else []
+    for candidate in (*preferred, default_backend(like, layer, work), "torch"):
+        if features <= instance(candidate).features:
+            return candidate
+    missing = ", ".join(sorted(features - instance("torch").features))
+    raise ValueError(f"no backend takes {missing} on {like.device.type}")
 
 
 def usable(like: Tensor, layer: Layer) -> list[str]:
-    """The backends that `auto` may choose from."""
-    if obstacle("triton", like, layer.head_dim, None):
+    """The backends that tuning may choose from for all calls of this kind."""
+    if unsupported_reason("triton", like, layer.head_dim):
         return ["torch"]
     names = ["fused"] * layer.projections + ["triton"] + ["sdpa"] * layer.transforms + ["torch"]
-    return (
-        names if layer.masks or obstacle("flash", like, layer.head_dim, None) else [*names, "flash"]
-    )
+    flash = not layer.masks and not unsupported_reason("flash", like, layer.head_dim)
+    return names + ["flash"] * flash
 
 
-def shipped(like: Tensor, layer: Layer, work: Work | None) -> str:
+def default_backend(like: Tensor, layer: Layer, work: Work | None) -> str:
     """What `auto` means until it is tuned. No GPU has timed these rules yet.
 
     `work` is None unless the layer's projections are part of the call.
     """
-    if not like.is_cuda or obstacle("triton", like, layer.head_dim, None):
+    if not like.is_cuda or unsupported_reason("triton", like, layer.head_dim):
         return "torch"
     if work is not None and like.itemsize == 2:
         gpu = _properties(like.device)
@@ -153,7 +179,8 @@ def _properties(device: torch.device) -> Any:
 
 
 @functools.cache
-def _instance(name: str) -> Backend:
+def instance(name: str) -> Backend:
+    """The backend of this name, which must be available."""
     if name == "torch":
         return TorchBackend()
     from seqfuse.ops.backends import triton_backends
@@ -161,5 +188,5 @@ def _instance(name: str) -> Backend:
     if name == "flash":
         return triton_backends.AfterNormRope(flash_backend.FlashAttention())
     if name == "sdpa":  # not a name that users pass: PyTorch's attention after our norm and RoPE
-        return triton_backends.AfterNormRope(TorchBackend())
+        return triton_backends.AfterNormRope(TorchCore())
     return triton_backends.FusedBackend() if name == "fused" else triton_backends.TritonBackend()

@@ -3,60 +3,64 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from seqfuse.comm import executor
 from seqfuse.comm.group import by_name
-from seqfuse.comm.pipeline import RoundTrip, lane_of, schedule
-from seqfuse.layout.spec import Spec, SpecGrads, wide
-from seqfuse.ops.backends.base import (
-    QKV,
-    Attended,
-    BlockResult,
-    Cotangents,
-    Weights,
-    one_piece,
-    split_qkv,
-)
+from seqfuse.comm.plans.plan import Plan, SavedSizes
+from seqfuse.comm.schedules import AllToAllSchedule, schedule, stream_of
+from seqfuse.core.dtypes import wide
+from seqfuse.layout.spec import Spec, SpecGrads
+from seqfuse.ops.backends.base import Attended, BlockActivations, Cotangents
 from seqfuse.ops.call import Call
-from seqfuse.ops.options import Extras
+from seqfuse.ops.options import LEARNED, Options
+from seqfuse.ops.projections import QKV, Weights, as_matrix, one_piece
 
 
-class Kept(NamedTuple):
+class SavedBuffers(NamedTuple):
     """What forward leaves for backward, flat, in a layout that only the strategy knows."""
 
-    stash: Tensor
-    stats: Tensor
+    activations: Tensor
+    statistics: Tensor  # in at least float32
 
     @classmethod
-    def new(cls, like: Tensor, stash: int = 0, stats: int = 0) -> "Kept":
-        return cls(like.new_empty(stash), like.new_empty(stats, dtype=wide(like.dtype)))
+    def new(cls, like: Tensor, sizes: SavedSizes) -> "SavedBuffers":
+        statistics = like.new_empty(sum(sizes.statistics), dtype=wide(like.dtype))
+        return cls(like.new_empty(sum(sizes.activations)), statistics)
 
 
-class Projections(NamedTuple):
-    """Each is called once, on the caller's stream, with a projection's input and its output's
-    gradient as rows. The weight's gradient follows from those without any exchange."""
+NOTHING_SAVED: Any = SavedBuffers(None, None)  # type: ignore[arg-type]
+
+
+class WeightGradients(NamedTuple):
+    """A strategy calls each once, with a projection's input and its output's gradient as rows.
+
+    It does so on the caller's stream. The weight's gradient follows without any exchange.
+    """
 
     qkv: Callable[[Tensor, Tensor], None]
     out: Callable[[Tensor, Tensor], None]
 
 
 class Strategy(ABC):
-    def __init__(self, call: Call) -> None:
-        self.call, self.backend, self.spec = call, call.backend, call.spec
-        self.head = call.options.heads, call.shapes.head_dim
+    """Runs one call, forward or backward, for `attention` or for a whole layer (`block`)."""
+
+    def __init__(self, call: Call, spec: Spec) -> None:
+        self.call, self.backend, self.spec = call, call.backend, spec
+        layout = call.shapes.head_layout
+        self.head = layout.heads, layout.head_dim
 
     @abstractmethod
-    def attention(self, inputs: QKV) -> tuple[Attended, Kept]: ...
+    def attention(self, inputs: QKV) -> tuple[Attended, SavedBuffers]: ...
 
     @abstractmethod
     def attention_backward(
         self,
         local: tuple[QKV, Attended] | None,
-        kept: Kept,
+        buffers: SavedBuffers,
         cotangents: Cotangents,
         grads: QKV,
         sums: SpecGrads,
@@ -64,18 +68,18 @@ class Strategy(ABC):
         """Fill `grads`. `local` is forward's inputs and result, if nothing may have moved."""
 
     @abstractmethod
-    def block(self, x: Tensor, weights: Weights) -> tuple[Tensor, Kept]: ...
+    def block(self, x: Tensor, weights: Weights) -> tuple[Tensor, SavedBuffers]: ...
 
     @abstractmethod
     def block_backward(
         self,
         x: Tensor,
         weights: Weights,
-        kept: Kept,
+        buffers: SavedBuffers,
         dy: Tensor,
         dx: Tensor | None,
         sums: SpecGrads,
-        projections: Projections,
+        weight_gradients: WeightGradients,
     ) -> None:
         """Fill `dx`, if it is wanted. It and `dy` are contiguous."""
 
@@ -83,55 +87,59 @@ class Strategy(ABC):
         self,
         dy: Tensor,
         weights: Weights,
-        saved: BlockResult,
+        saved: BlockActivations,
         dqkv: Tensor,
         spec: Spec,
         sums: SpecGrads,
     ) -> None:
         """From the layer's cotangent to `dqkv`, for tokens whose whole groups are here."""
-        assert saved.qkv is not None
         dout = torch.empty_like(saved.out)
-        self.backend.project(one_piece(dy)[0], weights.out_weight.T, None, one_piece(dout))
-        inputs, result = split_qkv(saved.qkv), Attended(saved.out, saved.lse)
-        self.backend.attend_backward(inputs, result, Cotangents(dout), split_qkv(dqkv), spec, sums)
+        self.backend.project(as_matrix(dy), weights.out.transposed(), one_piece(dout))
+        inputs, grads = weights.qkv.split(saved.qkv), weights.qkv.split(dqkv)
+        result = Attended(saved.out, saved.lse)
+        self.backend.attend_backward(inputs, result, Cotangents(dout), grads, spec, sums)
 
     def _project_back(self, dqkv: Tensor, weights: Weights, dx: Tensor | None) -> None:
         if dx is not None:
-            self.backend.project(one_piece(dqkv)[0], weights.qkv_weight.T, None, one_piece(dx))
+            weights.qkv.input_gradient(self.backend.project, dqkv, dx)
 
 
 class Exchanging(Strategy):
-    """A strategy that runs a round trip on the executor."""
+    """A strategy that sends tokens out in chunks, attends, and sends the results back."""
 
-    def __init__(self, call: Call) -> None:
-        super().__init__(call)
+    def __init__(self, call: Call, spec: Spec, plan: Plan) -> None:
+        super().__init__(call, spec)
         assert call.options.group is not None
         self.group = by_name(call.options.group)
         self.rank = self.group.rank()
+        self.saved_sizes = plan.saved_sizes(self.rank, call.options.save)
 
-    def _run(self, trip: RoundTrip) -> None:
-        steps = schedule(trip, overlap=self.call.options.chunks != 1)
+    def _run(self, chunked: AllToAllSchedule) -> None:
+        steps = schedule(chunked, overlap=self.call.options.chunks != 1)
         executor.run(steps, executor.runtime_for(self.group, self.call.device))
 
     @contextlib.contextmanager
     def _sums_by_chunk(self, sums: SpecGrads, chunks: int) -> Iterator[list[SpecGrads]]:
-        """The lanes run at the same time, so each adds to sums of its own."""
+        """Yields the sums that each chunk adds to: one set per stream, since both run at once."""
         if chunks == 1:
             yield [sums]
             return
-        lanes = sums, SpecGrads.zeros(self.spec, bias=sums.bias is not None)
-        yield [lanes[lane_of(chunk, chunks)] for chunk in range(chunks)]
-        sums.add_(lanes[1])
+        streams = sums, SpecGrads.zeros(self.spec, bias=sums.bias is not None)
+        yield [streams[stream_of(chunk, chunks)] for chunk in range(chunks)]
+        sums.add_(streams[1])
 
     def _cotangents(self, given: Cotangents) -> list[Tensor]:
-        """Those that travel. The log-sum-exp's does even if it is unused: another rank's may be."""
+        """The cotangents that travel.
+
+        That of the log-sum-exp does even if this rank has none, since another rank may have one.
+        """
         if not self.call.options.return_lse:
             return [given.out]
         unused = given.out.new_zeros((), dtype=wide(given.out.dtype)).expand(given.out.shape[:3])
         return [given.out, (unused if given.lse is None else given.lse)[..., None]]
 
 
-def extras_gradients(sums: SpecGrads, extras: Extras) -> list[Tensor | None]:
-    """The sums, each in the dtype of its tensor."""
-    pairs = zip((sums.q_norm, sums.k_norm, sums.bias), extras, strict=False)
+def option_gradients(sums: SpecGrads, options: Options) -> list[Tensor | None]:
+    """The gradient of each learned option: its sum, in the dtype of its tensor."""
+    pairs = ((getattr(sums, name), getattr(options, name)) for name in LEARNED)
     return [None if total is None or t is None else total.to(t.dtype) for total, t in pairs]

@@ -1,249 +1,249 @@
-"""`heads`, `ring` and their hybrids: trade sequence shards for head shards, attend, trade back.
+"""`heads` (Ulysses): trade sequence shards for head shards, attend, and trade back.
 
-Heads travel in chunks, so that one chunk's transfer hides behind another's compute. With several
-teams, a chunk's attention is a ring. Under GQA a "head" here is a key head with all the query heads
-that share it.
+Heads travel in chunks, so that one chunk's transfer hides behind another's compute. Under GQA a
+"head" here is a key head with all the query heads that share it.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor
 
+from seqfuse.comm.buffers.heads import HeadBuffers, head_route
 from seqfuse.comm.executor import Compute, Step
-from seqfuse.comm.heads_plan import Block, HeadsPlan, heads_on_rank
-from seqfuse.comm.pipeline import RoundTrip, lane_of
-from seqfuse.comm.wire import Wire, route_of
-from seqfuse.layout.spec import SpecGrads
-from seqfuse.ops.backends.base import (
-    QKV,
-    Attended,
-    Cotangents,
-    Weights,
-    new_attended,
-    one_piece,
-    split_qkv,
-)
+from seqfuse.comm.plans.heads import HeadsPlan
+from seqfuse.comm.schedules import AllToAllSchedule, stream_of
+from seqfuse.layout.spec import Spec, SpecGrads
+from seqfuse.ops.backends.base import Attended, Cotangents, new_attended
 from seqfuse.ops.call import Call
-from seqfuse.ops.strategies.base import Exchanging, Kept, Projections
-from seqfuse.ops.strategies.ring import RingBackward, RingForward
+from seqfuse.ops.projections import QKV, Linear, Weights, as_matrix, heads_by_rank, one_piece
+from seqfuse.ops.strategies.base import Exchanging, SavedBuffers, WeightGradients
+
+
+class ChunkWork(NamedTuple):
+    """Attention over this rank's heads of one chunk. Tensors are views of the exchange buffers."""
+
+    number: int
+    stream: int
+    spec: Spec
+    inputs: QKV
+    result: Attended
+    statistics: list[Tensor]  # those that the plan saves besides the log-sum-exp
 
 
 class Heads(Exchanging):
-    def __init__(self, call: Call, plan: HeadsPlan) -> None:
-        super().__init__(call)
-        shapes, self.plan, self.chunks = call.shapes, plan, plan.chunks
-        self.head_dim, self.sharing = shapes.head_dim, call.options.heads // shapes.key_heads
+    def __init__(self, call: Call, spec: Spec, plan: HeadsPlan) -> None:
+        super().__init__(call, spec, plan)
+        self.plan, self.chunks, self.head_layout = plan, plan.chunks, call.shapes.head_layout
         self.route, self.key_route = (
-            route_of(plan, side.deal, self.rank, call.device)
+            head_route(plan, side.assignment, self.rank, call.device)
             for side in (plan.ring.queries, plan.ring.keys)
         )
-        own = shapes.samples * heads_on_rank(shapes.key_heads, self.route.seat, plan.team)
-        # Rows of one head on the head side: of the queries, and of the keys.
-        rows = own * self.sharing * sum(self.route.received), own * sum(self.key_route.received)
-        queries, keys = (count * self.head_dim for count in rows)
-        attended = shapes.samples * sum(self.route.sent) * call.options.heads * self.head_dim
-        # The head side of q, k, v and the output; for a layer, also the output's token side.
-        self.stash = (
-            [3 * queries, queries, attended] if shapes.widths else [queries, keys, keys, queries]
-        )
-        # The log-sum-exp, and a ring's excess.
-        self.stats = [rows[0]] * min(2, plan.ring.teams)
 
-    def attention(self, inputs: QKV) -> tuple[Attended, Kept]:
-        result, kept = new_attended(inputs[0], inputs[0].shape), self._new_kept(inputs[0])
-        sent, results = self._wires(kept)
+    def attention(self, inputs: QKV) -> tuple[Attended, SavedBuffers]:
+        result = new_attended(inputs[0], inputs[0].shape)
+        saved = SavedBuffers.new(inputs[0], self.saved_sizes)
+        sent, results = self._buffers(saved)
         returned = results[: 2 if self.call.options.return_lse else 1]
-        self._trip(
-            self._copy(Wire.pack, sent, inputs),
+        self._round_trip(
+            self._copy(HeadBuffers.pack, sent, inputs),
             sent,
-            partial(self._attend, sent, results),
+            lambda chunk: self._attend(self._work(chunk, self._qkv(sent, chunk), results)),
             returned,
-            self._copy(Wire.unpack, returned, (result.out, result.lse[..., None])),
+            self._copy(HeadBuffers.unpack, returned, (result.out, result.lse[..., None])),
         )
-        return result, kept
+        return result, saved
 
     def attention_backward(
         self,
         local: tuple[QKV, Attended] | None,
-        kept: Kept,
+        buffers: SavedBuffers,
         cotangents: Cotangents,
         grads: QKV,
         sums: SpecGrads,
     ) -> None:
-        inputs, results = self._wires(kept)
+        inputs, results = self._buffers(buffers)
         shards = self._cotangents(cotangents)
-        sent, returned = ([w.twin() for w in wires] for wires in (results[: len(shards)], inputs))
-        with self._sums_by_chunk(sums, len(self.chunks)) as own_sums:
-            self._trip(
-                self._copy(Wire.pack, sent, shards),
-                sent,
-                partial(self._attend_backward, inputs, results, sent, returned, own_sums),
-                returned,
-                self._copy(Wire.unpack, returned, grads),
-            )
+        sent, returned = ([b.twin() for b in side] for side in (results[: len(shards)], inputs))
 
-    def block(self, x: Tensor, weights: Weights) -> tuple[Tensor, Kept]:
-        y, kept = x.new_empty((*x.shape[:2], weights.out_weight.shape[0])), self._new_kept(x)
-        (qkv,), results = self._wires(kept)
-        attended = self._attended(x, kept)
-        cut = self.chunks[-1].first * self.head_dim  # the columns of all chunks but the last
+        def steps(chunk: int) -> list[Step]:
+            work = self._work(chunk, self._qkv(inputs, chunk), results)
+            return self._differentiate(work, sent, self._qkv(returned, chunk), own_sums[chunk])
+
+        with self._sums_by_chunk(sums, len(self.chunks)) as own_sums:
+            pack = self._copy(HeadBuffers.pack, sent, shards)
+            unpack = self._copy(HeadBuffers.unpack, returned, grads)
+            self._round_trip(pack, sent, steps, returned, unpack)
+
+    def block(self, x: Tensor, weights: Weights) -> tuple[Tensor, SavedBuffers]:
+        y = x.new_empty((*x.shape[:2], weights.out.weight.shape[0]))
+        saved = SavedBuffers.new(x, self.saved_sizes)
+        (qkv,), results = self._buffers(saved)
+        attended = self._attended(x, saved)
+        cut = self.chunks[-1].first * self.head[1]  # the columns of all chunks but the last
+
+        def steps(chunk: int) -> list[Step]:
+            return self._attend(self._work(chunk, weights.qkv.split(qkv.head_side(chunk)), results))
 
         def project_out(columns: slice, bias: Tensor | None, add: bool) -> None:
-            rows, weight = one_piece(attended)[0, :, columns], weights.out_weight[:, columns]
-            self.backend.project(rows, weight, bias, one_piece(y), add)
+            layer = Linear(weights.out.weight[:, columns], bias)
+            self.backend.project(as_matrix(attended)[:, columns], layer, one_piece(y), add)
 
-        self._trip(
-            self._project(x, weights.qkv_weight, weights.qkv_bias, qkv),
+        self._round_trip(
+            self._project(x, weights.qkv.by_rank, qkv),
             [qkv],
-            partial(self._attend, [qkv], results),
+            steps,
             results[:1],
-            self._copy(Wire.unpack, results[:1], [attended]),
-            (lambda: project_out(slice(cut), weights.out_bias, False)) if cut else None,
+            self._copy(HeadBuffers.unpack, results[:1], [attended]),
+            (lambda: project_out(slice(cut), weights.out.bias, False)) if cut else None,
         )
-        project_out(slice(cut, None), None if cut else weights.out_bias, add=cut > 0)
-        return y, kept
+        project_out(slice(cut, None), None if cut else weights.out.bias, add=cut > 0)
+        return y, saved
 
     def block_backward(
         self,
         x: Tensor,
         weights: Weights,
-        kept: Kept,
+        buffers: SavedBuffers,
         dy: Tensor,
         dx: Tensor | None,
         sums: SpecGrads,
-        projections: Projections,
+        weight_gradients: WeightGradients,
     ) -> None:
-        (qkv,), results = self._wires(kept)
-        dout, grads = results[0].twin(), qkv.twin()
-        dqkv = x.new_empty((*x.shape[:2], 3, *self.head))
-        with self._sums_by_chunk(sums, len(self.chunks)) as own_sums:
-            self._trip(
-                self._project(dy, weights.out_weight.T, None, dout),
-                [dout],
-                partial(self._attend_backward, [qkv], results, [dout], [grads], own_sums),
-                [grads],
-                partial(grads.unpack, shard=dqkv),
-                lambda: projections.out(one_piece(self._attended(x, kept))[0], one_piece(dy)[0]),
-            )
-        del dout, grads
+        dqkv = x.new_empty((*x.shape[:2], *weights.qkv.token_shape))
+        out_gradient = partial(
+            weight_gradients.out, as_matrix(self._attended(x, buffers)), as_matrix(dy)
+        )
+        self._packed_gradient(weights, buffers, dy, dqkv, sums, out_gradient)
         self._project_back(dqkv, weights, dx)
-        projections.qkv(x.flatten(0, 1), one_piece(dqkv)[0])
+        weight_gradients.qkv(x.flatten(0, 1), as_matrix(dqkv))
 
-    def _trip(
+    def _attend(self, work: ChunkWork) -> list[Step]:
+        """The steps that fill `work.result`."""
+        run = partial(self.backend.attend, work.inputs, work.result, work.spec)
+        return [Compute(work.stream, f"work {work.number}", run)]
+
+    def _attend_backward(
+        self, work: ChunkWork, cotangents: Cotangents, grads: QKV, sums: SpecGrads
+    ) -> list[Step]:
+        """The steps that fill `grads`, and add to `sums`."""
+        arguments = work.inputs, work.result, cotangents, grads, work.spec, sums
+        run = partial(self.backend.attend_backward, *arguments)
+        return [Compute(work.stream, f"work {work.number}", run)]
+
+    def _packed_gradient(
         self,
-        fill: Callable[[int], None],
-        sent: Sequence[Wire],
+        weights: Weights,
+        saved: SavedBuffers,
+        dy: Tensor,
+        dqkv: Tensor,
+        sums: SpecGrads,
+        meanwhile: Callable[[], None],
+    ) -> None:
+        """Fill `dqkv` from the layer's cotangent. The exchange buffers are freed on return."""
+        (qkv,), results = self._buffers(saved)
+        dout, grads = results[0].twin(), qkv.twin()
+
+        def steps(chunk: int) -> list[Step]:
+            inputs, targets = (weights.qkv.split(b.head_side(chunk)) for b in (qkv, grads))
+            work = self._work(chunk, inputs, results)
+            return self._differentiate(work, [dout], targets, own_sums[chunk])
+
+        by_rank = partial(heads_by_rank, weights.out.transposed(), (1, *self.head))
+        with self._sums_by_chunk(sums, len(self.chunks)) as own_sums:
+            pack, unpack = self._project(dy, by_rank, dout), partial(grads.unpack, shard=dqkv)
+            self._round_trip(pack, [dout], steps, [grads], unpack, meanwhile)
+
+    def _differentiate(
+        self, work: ChunkWork, cotangents: Sequence[HeadBuffers], grads: QKV, sums: SpecGrads
+    ) -> list[Step]:
+        """`_attend_backward`, given the buffers in which the cotangents arrive."""
+        dout, *dlse = cotangents
+        given = Cotangents(
+            self._heads(dout, work.number), *(b.head_side(work.number).flatten(2) for b in dlse)
+        )
+        own_sums = sums.for_heads(self._query_heads(work.number))
+        return self._attend_backward(work, given, grads, own_sums)
+
+    def _round_trip(
+        self,
+        pack: Callable[[int], None],
+        sent: Sequence[HeadBuffers],
         work: Callable[[int], list[Step]],
-        returned: Sequence[Wire],
-        drain: Callable[[int], None],
+        returned: Sequence[HeadBuffers],
+        unpack: Callable[[int], None],
         meanwhile: Callable[[], None] | None = None,
     ) -> None:
         chunks, moves = range(len(self.chunks)), self.plan.moves
-        outward = [[wire.to_heads(chunk) for wire in sent if moves] for chunk in chunks]
-        homeward = [[wire.to_tokens(chunk) for wire in returned if moves] for chunk in chunks]
-        self._run(RoundTrip(fill, outward, work, homeward, drain, meanwhile))
+        dispatch = [[buffers.dispatch(chunk) for buffers in sent if moves] for chunk in chunks]
+        combine = [[buffers.combine(chunk) for buffers in returned if moves] for chunk in chunks]
+        self._run(AllToAllSchedule(pack, dispatch, work, combine, unpack, meanwhile))
 
     def _project(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, wire: Wire
+        self, x: Tensor, by_rank: Callable[[slice, int], Linear], buffers: HeadBuffers
     ) -> Callable[[int], None]:
-        """A step that projects straight into the send buffer: the weight is reordered, by rank."""
+        """A step that projects straight into the send buffer, with a weight ordered `by_rank`."""
         # Token-major: a view for consecutive tokens of one sample, and otherwise a copy.
-        rows = {team: x.transpose(0, 1)[own].flatten(0, 1) for team, own in self.route.tokens()}
-
-        def by_rank(features: Tensor, block: Block) -> Tensor:
-            features = features.unflatten(0, (wire.slots, -1, self.head_dim))[:, block.heads]
-            return features.unflatten(1, (block.ranks, -1)).transpose(0, 1).flatten(0, 3)
+        rows = {to: x.transpose(0, 1)[own].flatten(0, 1) for to, own in self.route.tokens()}
 
         def project(chunk: int) -> None:
-            layers = {
-                block.heads.start: (
-                    by_rank(weight, block),
-                    None if bias is None else by_rank(bias, block),
-                )
-                for block in self.chunks[chunk].blocks
-            }
-            for team, block, buffer in wire.token_side(chunk):
+            blocks = self.chunks[chunk].blocks
+            layers = {block.heads.start: by_rank(block.heads, block.ranks) for block in blocks}
+            for to, block, buffer in buffers.token_side(chunk):
                 target = buffer.flatten(3).flatten(1, 2)
-                self.backend.project(rows[team], *layers[block.heads.start], target)
+                self.backend.project(rows[to], layers[block.heads.start], target)
 
         return project
 
-    def _attend(self, inputs: Sequence[Wire], results: Sequence[Wire], chunk: int) -> list[Step]:
-        lane, spec = lane_of(chunk, len(self.chunks)), self.spec.for_heads(self._query_heads(chunk))
-        qkv, (result, excess) = self._three(inputs, chunk), self._result(results, chunk)
-        if excess is None:
-            return [Compute(lane, f"work {chunk}", lambda: self.backend.attend(qkv, result, spec))]
-        ring = RingForward(self.plan, self.rank, self.backend, spec, qkv)
-        return ring.steps_for(result, excess, lane)
+    def _buffers(self, saved: SavedBuffers) -> tuple[list[HeadBuffers], list[HeadBuffers]]:
+        """Over `saved`: the packed QKV, or q, k and v; then the output and the statistics."""
+        q_per_kv, head_dim = self.head_layout.q_per_kv, self.head_layout.head_dim
+        query, key = (self.route, 1, q_per_kv * head_dim), (self.key_route, 1, head_dim)
+        layouts = [(self.route, 3, head_dim)] if self.call.shapes.projections else [query, key, key]
+        activations, statistics = map(Tensor.split, saved, self.saved_sizes)
+        pieces = zip([*layouts, query], activations, strict=False)
+        *inputs, out = (HeadBuffers(*layout, storage) for layout, storage in pieces)
+        return inputs, [out, *(HeadBuffers(self.route, 1, q_per_kv, s) for s in statistics)]
 
-    def _attend_backward(
-        self,
-        inputs: Sequence[Wire],
-        results: Sequence[Wire],
-        cotangents: Sequence[Wire],
-        grads: Sequence[Wire],
-        sums: Sequence[SpecGrads],
-        chunk: int,
-    ) -> list[Step]:
-        lane, heads = lane_of(chunk, len(self.chunks)), self._query_heads(chunk)
-        spec, own_sums = self.spec.for_heads(heads), sums[chunk].for_heads(heads)
-        qkv, (result, excess) = self._three(inputs, chunk), self._result(results, chunk)
-        dlse = cotangents[1].head_side(chunk).flatten(2) if len(cotangents) > 1 else None
-        given, dqkv = Cotangents(self._heads(cotangents[0], chunk), dlse), self._three(grads, chunk)
-        if excess is None:
-            run = partial(self.backend.attend_backward, qkv, result, given, dqkv, spec, own_sums)
-            return [Compute(lane, f"work {chunk}", run)]
-        ring = RingBackward(self.plan, self.rank, self.backend, spec, qkv)
-        return ring.steps_for(result, excess, given, dqkv, own_sums, lane)
-
-    def _new_kept(self, like: Tensor) -> Kept:
-        return Kept.new(like, sum(self.stash), sum(self.stats))
-
-    def _wires(self, kept: Kept) -> tuple[list[Wire], list[Wire]]:
-        """Over `kept`: the packed QKV or q, k and v; then the output and the statistics."""
-        query = self.route, 1, self.sharing * self.head_dim
-        key = self.key_route, 1, self.head_dim
-        layouts = [(self.route, 3, self.head_dim)] if self.call.shapes.widths else [query, key, key]
-        pieces = zip([*layouts, query], kept.stash.split(self.stash), strict=False)
-        *inputs, out = (Wire(*layout, storage) for layout, storage in pieces)
-        stats = [Wire(self.route, 1, self.sharing, s) for s in kept.stats.split(self.stats)]
-        return inputs, [out, *stats]
-
-    def _attended(self, x: Tensor, kept: Kept) -> Tensor:
+    def _attended(self, x: Tensor, saved: SavedBuffers) -> Tensor:
         """Attention's output for this rank's own tokens."""
-        return kept.stash.split(self.stash)[-1].view(*x.shape[:2], *self.head)
+        return saved.activations.split(self.saved_sizes.activations)[-1].view(
+            *x.shape[:2], *self.head
+        )
 
     def _copy(
         self,
-        direction: Callable[[Wire, int, Tensor], None],
-        wires: Sequence[Wire],
+        direction: Callable[[HeadBuffers, int, Tensor], None],
+        buffers: Sequence[HeadBuffers],
         shards: Sequence[Tensor],
     ) -> Callable[[int], None]:
         """A step that packs or unpacks a chunk of each `[B, tokens, heads, width]`."""
-        views = [s.unflatten(2, (1, self.call.shapes.key_heads, -1)).flatten(4) for s in shards]
+        views = [s.unflatten(2, (1, self.head_layout.key_heads, -1)).flatten(4) for s in shards]
 
         def copy(chunk: int) -> None:
-            for wire, view in zip(wires, views, strict=False):
-                direction(wire, chunk, view)
+            for each, view in zip(buffers, views, strict=False):
+                direction(each, chunk, view)
 
         return copy
 
+    def _work(self, chunk: int, inputs: QKV, results: Sequence[HeadBuffers]) -> ChunkWork:
+        lse, *others = (buffers.head_side(chunk).flatten(2) for buffers in results[1:])
+        spec = self.spec.for_heads(self._query_heads(chunk))
+        result = Attended(self._heads(results[0], chunk), lse)
+        return ChunkWork(chunk, stream_of(chunk, len(self.chunks)), spec, inputs, result, others)
+
     def _query_heads(self, chunk: int) -> slice:
-        heads = self.chunks[chunk].heads_of(self.route.seat)
-        return slice(heads.start * self.sharing, heads.stop * self.sharing)
+        heads, q_per_kv = (
+            self.chunks[chunk].heads_of(self.route.ulysses_rank),
+            self.head_layout.q_per_kv,
+        )
+        return slice(heads.start * q_per_kv, heads.stop * q_per_kv)
 
-    def _heads(self, wire: Wire, chunk: int) -> Tensor:
+    def _heads(self, buffers: HeadBuffers, chunk: int) -> Tensor:
         """The head side as `[B, tokens, heads, D]`."""
-        return wire.head_side(chunk)[:, :, 0].unflatten(3, (-1, self.head_dim)).flatten(2, 3)
+        return buffers.head_side(chunk)[:, :, 0].unflatten(3, (-1, self.head[1])).flatten(2, 3)
 
-    def _three(self, wires: Sequence[Wire], chunk: int) -> QKV:
-        if len(wires) == 1:
-            return split_qkv(wires[0].head_side(chunk))
-        q, k, v = (self._heads(wire, chunk) for wire in wires)
+    def _qkv(self, buffers: Sequence[HeadBuffers], chunk: int) -> QKV:
+        q, k, v = (self._heads(each, chunk) for each in buffers)
         return q, k, v
-
-    def _result(self, wires: Sequence[Wire], chunk: int) -> tuple[Attended, Tensor | None]:
-        """And the excess, in a ring."""
-        lse, *excess = (wire.head_side(chunk).flatten(2) for wire in wires[1:])
-        return Attended(self._heads(wires[0], chunk), lse), excess[0] if excess else None

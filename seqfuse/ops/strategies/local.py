@@ -1,30 +1,30 @@
 """Nothing travels: one device, or shards that hold whole groups."""
 
+import torch
 from torch import Tensor
 
+from seqfuse.comm.plans.plan import SavedSizes
+from seqfuse.layout.heads import HeadLayout
 from seqfuse.layout.spec import SpecGrads
-from seqfuse.ops.backends.base import (
-    QKV,
-    Attended,
-    BlockResult,
-    Cotangents,
-    Weights,
-    new_attended,
-    one_piece,
-)
-from seqfuse.ops.strategies.base import Kept, Projections, Strategy
+from seqfuse.ops.backends.base import Attended, BlockActivations, Cotangents
+from seqfuse.ops.projections import QKV, Weights, as_matrix
+from seqfuse.ops.strategies.base import NOTHING_SAVED, SavedBuffers, Strategy, WeightGradients
 
 
 class Local(Strategy):
-    def attention(self, inputs: QKV) -> tuple[Attended, Kept]:
-        result = new_attended(inputs[0], inputs[0].shape)
-        self.backend.attend(inputs, result, self.spec)
-        return result, Kept.new(inputs[0])
+    @staticmethod
+    def saved_sizes(layout: HeadLayout, tokens: int) -> SavedSizes:
+        """A layer keeps attention's output, the packed QKV and the log-sum-exp of its `tokens`."""
+        out, keys = (tokens * heads * layout.head_dim for heads in layout[:2])
+        return SavedSizes([out, out + 2 * keys], [tokens * layout.heads])
+
+    def attention(self, inputs: QKV) -> tuple[Attended, SavedBuffers]:
+        return self.backend.attended(inputs, self.spec), NOTHING_SAVED
 
     def attention_backward(
         self,
         local: tuple[QKV, Attended] | None,
-        kept: Kept,
+        buffers: SavedBuffers,
         cotangents: Cotangents,
         grads: QKV,
         sums: SpecGrads,
@@ -32,37 +32,37 @@ class Local(Strategy):
         assert local is not None
         self.backend.attend_backward(*local, cotangents, grads, self.spec, sums)
 
-    def block(self, x: Tensor, weights: Weights) -> tuple[Tensor, Kept]:
-        y = x.new_empty((*x.shape[:2], weights.out_weight.shape[0]))
-        if self.call.options.save:
-            rows = x.shape[0] * x.shape[1] * self.head[0]
-            kept = Kept.new(x, 4 * rows * self.head[1], rows)
-            result = self._result(y, kept)
-        else:
-            kept = Kept.new(x)
-            result = BlockResult(y, None, *new_attended(x, (*x.shape[:2], *self.head)))
-        self.backend.block(x, weights, result, self.spec)
-        return y, kept
+    def block(self, x: Tensor, weights: Weights) -> tuple[Tensor, SavedBuffers]:
+        samples, tokens, _ = x.shape
+        y = x.new_empty((samples, tokens, weights.out.weight.shape[0]))
+        if not self.call.options.save:
+            self.backend.block(x, weights, y, None, self.spec)
+            return y, NOTHING_SAVED
+        sizes = self.saved_sizes(self.call.shapes.head_layout, samples * tokens)
+        buffers = SavedBuffers.new(x, sizes)
+        self.backend.block(x, weights, y, self._saved(x, weights, buffers), self.spec)
+        return y, buffers
 
     def block_backward(
         self,
         x: Tensor,
         weights: Weights,
-        kept: Kept,
+        buffers: SavedBuffers,
         dy: Tensor,
         dx: Tensor | None,
         sums: SpecGrads,
-        projections: Projections,
+        weight_gradients: WeightGradients,
     ) -> None:
-        saved, dqkv = self._result(dy, kept), x.new_empty((*x.shape[:2], 3, *self.head))
+        saved = self._saved(x, weights, buffers)
+        dqkv = torch.empty_like(saved.qkv)
         self._attend_backward_from(dy, weights, saved, dqkv, self.spec, sums)
         self._project_back(dqkv, weights, dx)
-        projections.out(one_piece(saved.out)[0], one_piece(dy)[0])
-        projections.qkv(x.flatten(0, 1), one_piece(dqkv)[0])
+        weight_gradients.out(as_matrix(saved.out), as_matrix(dy))
+        weight_gradients.qkv(x.flatten(0, 1), as_matrix(dqkv))
 
-    def _result(self, y: Tensor, kept: Kept) -> BlockResult:
-        """The stash is attention's output, and the packed QKV after it."""
-        tokens, cut = y.shape[:2], kept.stats.numel() * self.head[1]
-        qkv = kept.stash[cut:].view(*tokens, 3, *self.head)
-        out = kept.stash[:cut].view(*tokens, *self.head)
-        return BlockResult(y, qkv, out, kept.stats.view(out.shape[:3]))
+    def _saved(self, x: Tensor, weights: Weights, buffers: SavedBuffers) -> BlockActivations:
+        """Views of `buffers`, in the order of `saved_sizes`."""
+        tokens, cut = x.shape[:2], buffers.statistics.numel() * self.head[1]
+        qkv = buffers.activations[cut:].view(*tokens, *weights.qkv.token_shape)
+        out = buffers.activations[:cut].view(*tokens, *self.head)
+        return BlockActivations(qkv, out, buffers.statistics.view(out.shape[:3]))

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from seqfuse.layout.spec import Spec, wide
+from seqfuse.core.dtypes import wide
+from seqfuse.layout.spec import Spec
 from seqfuse.ops.backends.base import Attended, Backend, RunningSoftmax, relative_weight
 
 LARGEST_LOGARITHM = 16  # of a part's number of keys
@@ -54,6 +55,6 @@ def _lost_factors(lse: Tensor, spec: Spec) -> Tensor | None:
     keys = torch.full((1, 1), spec.key_groups.longest, device=lse.device)
     if spec.key_ranges is not None:
         keys = spec.key_ranges.lengths[:, None]
-    if spec.causal:
+    if spec.walk.causal:
         keys = keys.minimum(torch.arange(1, lse.shape[1] + 1, device=lse.device))
     return torch.where(lse + LARGEST_LOGARITHM == lse, keys[..., None], 1).to(lse.dtype)

@@ -11,18 +11,23 @@ from torch import Tensor
 
 from seqfuse.comm.collectives import all_gather, all_to_all_rows
 from seqfuse.comm.group import rank_and_size
+from seqfuse.core.dtypes import wide
 from seqfuse.layout.shards import chunk_sizes
-from seqfuse.layout.spec import SpecGrads, wide
-from seqfuse.ops.backends.base import QKV, Attended, Cotangents, Weights
+from seqfuse.layout.spec import SpecGrads
+from seqfuse.ops.backends.base import Attended, Cotangents
 from seqfuse.ops.call import Call
-from seqfuse.ops.strategies.base import Kept, Projections, Strategy
+from seqfuse.ops.projections import QKV, Weights
+from seqfuse.ops.strategies.base import SavedBuffers, Strategy, WeightGradients
 
 
 class Replicated(Strategy):
-    """The ends are scattered and then gathered, so that no rank sends them once for each rank."""
+    """Runs `inner` on the shard and this rank's own ends, and shares the ends' results.
+
+    They are scattered and then gathered, so that no rank sends them once for each rank.
+    """
 
     def __init__(self, call: Call, inner: Strategy) -> None:
-        super().__init__(call)
+        super().__init__(call, inner.spec)
         assert call.options.group is not None
         self.inner, self.group = inner, call.options.group
         self.rank, ranks = rank_and_size(self.group)
@@ -39,16 +44,16 @@ class Replicated(Strategy):
         self.scattered = fronts if first else backs if last else [0] * ranks
         self.arriving = [fronts[self.rank], *[0] * (ranks - 2), backs[self.rank]]
 
-    def attention(self, inputs: QKV) -> tuple[Attended, Kept]:
-        (out, lse), kept = self.inner.attention(self._own(inputs))
+    def attention(self, inputs: QKV) -> tuple[Attended, SavedBuffers]:
+        (out, lse), buffers = self.inner.attention(self._own(inputs))
         out = self._shared(out)
         lse = self._shared(lse) if self.call.options.return_lse else lse.new_empty(out.shape[:3])
-        return Attended(out, lse), kept
+        return Attended(out, lse), buffers
 
     def attention_backward(
         self,
         local: tuple[QKV, Attended] | None,
-        kept: Kept,
+        buffers: SavedBuffers,
         cotangents: Cotangents,
         grads: QKV,
         sums: SpecGrads,
@@ -58,27 +63,29 @@ class Replicated(Strategy):
             dlse = dout.new_zeros(dout.shape[:3], dtype=wide(dout.dtype)) if dlse is None else dlse
             dlse = self._summed(dlse)
         summed = Cotangents(self._summed(dout), dlse)
-        self.inner.attention_backward(None, kept, summed, self._own(grads), sums)
+        self.inner.attention_backward(None, buffers, summed, self._own(grads), sums)
         for grad in grads:
             self._clear_others(grad)
 
-    def block(self, x: Tensor, weights: Weights) -> tuple[Tensor, Kept]:
-        y, kept = self.inner.block(x[:, self.own], weights)
-        return self._shared(y), kept
+    def block(self, x: Tensor, weights: Weights) -> tuple[Tensor, SavedBuffers]:
+        y, buffers = self.inner.block(x[:, self.own], weights)
+        return self._shared(y), buffers
 
     def block_backward(
         self,
         x: Tensor,
         weights: Weights,
-        kept: Kept,
+        buffers: SavedBuffers,
         dy: Tensor,
         dx: Tensor | None,
         sums: SpecGrads,
-        projections: Projections,
+        weight_gradients: WeightGradients,
     ) -> None:
         x = x[:, self.own]
         own = None if dx is None else x.new_empty(x.shape)
-        self.inner.block_backward(x, weights, kept, self._summed(dy), own, sums, projections)
+        self.inner.block_backward(
+            x, weights, buffers, self._summed(dy), own, sums, weight_gradients
+        )
         if dx is not None and own is not None:
             dx[:, self.own] = own
             self._clear_others(dx)

@@ -1,0 +1,134 @@
+"""The plan of `heads` (Ulysses): every rank attends to the whole sequence, with some of the heads.
+
+Under GQA a head here is a key head, with all the query heads that share it.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from seqfuse.comm.group import ulysses_degree
+from seqfuse.comm.links import Link, default_chunks
+from seqfuse.comm.plans.geometry import Geometry
+from seqfuse.comm.plans.head_chunks import Chunk, assign_heads, heads_on_rank
+from seqfuse.comm.plans.plan import SavedSizes, ShardSummary, Traffic, Work
+from seqfuse.comm.plans.ring_segments import RingSegments, ring_segments
+from seqfuse.layout.heads import HeadLayout
+
+
+@dataclass(frozen=True, eq=False)
+class HeadsPlan:
+    """The ranks of a Ulysses group get the same tokens, and share out the heads.
+
+    Here all ranks are one such group. `RingPlan` has several.
+    """
+
+    features: ClassVar[frozenset[str]] = frozenset(
+        {"window", "causal", "bias", "key_lengths", "dropout_p", "qk_norm", "rope"}
+        | {"grouped heads", "return_lse", "replicated"}
+    )
+    keeps_heads_together: ClassVar[bool] = False
+    sorts_tokens: ClassVar[bool] = False
+
+    geometry: Geometry
+    chunks: tuple[Chunk, ...]
+    ring: RingSegments  # which Ulysses group gets each token
+    moves: bool
+    overlap: bool
+
+    @classmethod
+    def make(cls, geometry: Geometry, strategy: str, chunks: int | None, link: Link) -> Self:
+        degree = ulysses_degree(strategy, geometry.ranks)
+        ring = ring_segments(geometry, geometry.ranks // degree)
+        counts = ring.queries.assignment.counts, ring.keys.assignment.counts
+        moves = degree > 1 or any(each.trace() != each.sum() for each in counts)
+        per_token = 4 * geometry.samples * geometry.heads * geometry.head_dim * geometry.itemsize
+        per_rank = per_token * geometry.grid.tokens // geometry.ranks if moves else 0
+        heads = assign_heads(geometry.key_heads, degree, chunks or default_chunks(per_rank, link))
+        return cls(geometry, heads, ring, moves, overlap=chunks != 1)
+
+    @staticmethod
+    def candidates(geometry: Geometry) -> list[str]:
+        return ["heads"]
+
+    @staticmethod
+    def predict_saved_sizes(shard: ShardSummary) -> SavedSizes | None:
+        heads = heads_on_rank(shard.head_layout.key_heads, shard.rank, shard.ranks)
+        rows = heads * shard.tokens
+        return _saved_sizes(shard.head_layout, rows, rows, shard.projected)
+
+    @property
+    def name(self) -> str:
+        return "heads"
+
+    @property
+    def ulysses_degree(self) -> int:
+        """How many consecutive ranks form a Ulysses group."""
+        return len(self.chunks[0].counts)
+
+    @property
+    def ring_degree(self) -> int:
+        """How many Ulysses groups there are."""
+        return self.ring.degree
+
+    @property
+    def nbytes(self) -> int:
+        return sum(side.nbytes for side in {self.ring.queries, self.ring.keys})
+
+    def traffic(self) -> Traffic:
+        width = self._heads_of_ranks() * self.geometry.head_dim
+        queries, keys = (
+            side.assignment.counts.repeat_interleave(self.ulysses_degree, 1) * width
+            for side in (self.ring.queries, self.ring.keys)
+        )
+        queries *= self.geometry.head_layout.q_per_kv
+        all_to_alls = len(self.chunks) * self.moves
+        return Traffic(queries + 2 * keys, queries.T, torch.zeros_like(keys), all_to_alls)
+
+    def work(self) -> Work:
+        pairs = self.geometry.pairs().sum(0, keepdim=True)
+        return Work(self._flops(pairs), len(self.chunks), self.overlap)
+
+    def saved_sizes(self, rank: int, training: bool) -> SavedSizes:
+        geometry, (ring_rank, ulysses_rank) = self.geometry, divmod(rank, self.ulysses_degree)
+        heads = heads_on_rank(geometry.key_heads, ulysses_rank, self.ulysses_degree)
+        queries, keys = (geometry.samples * heads * side[ring_rank] for side in self._received)
+        projected = geometry.samples * geometry.grid.shard_tokens[rank] if geometry.widths else None
+        return _saved_sizes(geometry.head_layout, queries, keys, projected)
+
+    @functools.cached_property
+    def _received(self) -> list[list[int]]:
+        """How many queries, and how many keys, each Ulysses group gets of one sample."""
+        sides = self.ring.queries, self.ring.keys
+        return [side.assignment.counts.sum(0).tolist() for side in sides]
+
+    def _heads_of_ranks(self) -> Tensor:
+        degree = self.ulysses_degree
+        counts = [heads_on_rank(self.geometry.key_heads, rank, degree) for rank in range(degree)]
+        return torch.tensor(counts * self.ring_degree, device="cpu")
+
+    def _flops(self, pairs: Tensor) -> Tensor:
+        """Each rank's FLOPs, from the pairs of each Ulysses group."""
+        geometry = self.geometry
+        share = self._heads_of_ranks().double() / geometry.key_heads
+        attending = pairs.repeat_interleave(self.ulysses_degree) * share * geometry.flops_per_pair
+        return (
+            self.ring.queries.assignment.counts.sum(1).double() * geometry.flops_per_token
+            + attending
+        )
+
+
+def _saved_sizes(layout: HeadLayout, queries: int, keys: int, projected: int | None) -> SavedSizes:
+    """A rank keeps its heads of q, k, v and the output, and the log-sum-exp.
+
+    A layer keeps q, k and v packed, and also the output of its own `projected` tokens. `queries`
+    and `keys` count the tokens once for each key head.
+    """
+    rows = queries * layout.q_per_kv
+    q, k = rows * layout.head_dim, keys * layout.head_dim
+    if projected is None:
+        return SavedSizes([q, k, k, q], [rows])
+    return SavedSizes([q + 2 * k, q, projected * layout.heads * layout.head_dim], [rows])

@@ -1,0 +1,1 @@
+"""Device functions that the kernels share, and the arguments that they take."""

@@ -1,0 +1,89 @@
+"""Device functions for a bias and for dropout. `layout/dropout.py` defines the mask."""
+
+import triton.language as tl
+
+from seqfuse.kernels.device.language import device, widened
+from seqfuse.kernels.device.operands import Bias, DropoutArguments
+from seqfuse.layout import dropout
+
+FIRST_MULTIPLIER, SECOND_MULTIPLIER = map(tl.constexpr, dropout.MULTIPLIERS)
+FIRST_SHIFT, SECOND_SHIFT, THIRD_SHIFT = map(tl.constexpr, dropout.SHIFTS)
+UNUSED_BITS = tl.constexpr(32 - dropout.RANDOM_BITS)
+
+
+@device
+def bias_address(
+    bias: Bias, sample: tl.tensor, head: tl.tensor, query: tl.tensor, key: tl.tensor
+) -> tl.tuple:
+    """Pointers and their mask. The indices broadcast against each other; no axis is expanded."""
+    offset = (
+        tl.cast(sample, tl.int64) * bias.sample_stride + tl.cast(head, tl.int64) * bias.head_stride
+    )
+    # Written so that the compiler sees the mask change only every ALIGN keys, and loads vectors.
+    inside = key < bias.keys // bias.ALIGN * bias.ALIGN
+    if bias.PER_QUERY:
+        offset += query.to(tl.int64) * bias.query_stride
+        inside &= query < bias.queries
+    offset = offset // bias.ALIGN * bias.ALIGN
+    return bias.data + offset + key.to(tl.int64) * bias.key_stride, inside
+
+
+@device
+def load_bias(bias: Bias, at: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """As float32, to add to the scores. A row that all queries share is kept in the cache."""
+    values = tl.load(at, inside, 0, eviction_policy="" if bias.PER_QUERY else "evict_last")
+    if values.dtype == tl.uint8:  # -inf by its bits: a select makes ptxas serialise the dots
+        values = ((values == 0).to(tl.int32) * -0x800000).to(tl.float32, bitcast=True)
+    return widened(values)
+
+
+@device
+def bias_tile(
+    bias: Bias, sample: tl.tensor, head: tl.tensor, query: tl.tensor, key: tl.tensor
+) -> tl.tensor:
+    """What is added to the scores of `query` and `key`, which broadcast against each other."""
+    at, inside = bias_address(bias, sample, head, query, key)
+    return load_bias(bias, at, inside)
+
+
+@device
+def mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> FIRST_SHIFT)) * FIRST_MULTIPLIER
+    x = (x ^ (x >> SECOND_SHIFT)) * SECOND_MULTIPLIER
+    return x ^ (x >> THIRD_SHIFT)
+
+
+@device
+def row_word(
+    drop: DropoutArguments, WORD: tl.constexpr, sample: tl.tensor, head: tl.tensor, entry: tl.tensor
+) -> tl.tensor:
+    """One of the two random words of the queries at `entry` of the row table."""
+    if drop.RENUMBERED:
+        entry = tl.load(drop.entries + entry, entry < drop.count, 0)
+    x = mix((tl.load(drop.seed + WORD) + sample).to(tl.uint32))
+    x = mix(x + tl.cast(head + drop.first_head, tl.uint32))
+    return mix(x + entry.to(tl.uint32))
+
+
+@device
+def kept(drop: DropoutArguments, factor: tl.tensor, offset: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """Whether a weight survives, from its row's two words and its key's place in the group."""
+    bits = mix(mix((key + (drop.first_key + 1)).to(tl.uint32)) * (factor | 1) + offset)
+    return (bits >> UNUSED_BITS).to(tl.int32) >= drop.threshold
+
+
+@device
+def kept_by_row(
+    drop: DropoutArguments, sample: tl.tensor, head: tl.tensor, entry: tl.tensor, key: tl.tensor
+) -> tl.tensor:
+    """`kept` for a tile [queries, keys]. The compiler lifts the words out of a loop over keys."""
+    factor, offset = row_word(drop, 0, sample, head, entry), row_word(drop, 1, sample, head, entry)
+    return kept(drop, factor[:, None], offset[:, None], key)
+
+
+@device
+def undropped(x: tl.tensor, drop: DropoutArguments) -> tl.tensor:
+    """Scale up by what dropout took away."""
+    if drop is not None:
+        x = x * drop.scale
+    return x

@@ -1,0 +1,118 @@
+"""What the streaming kernels share. A program keeps one tile, and streams the other side."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+from torch import Tensor
+
+from seqfuse.kernels.device import operands
+from seqfuse.kernels.device.head import (
+    load_head,
+)
+from seqfuse.kernels.device.language import blocks, device
+from seqfuse.kernels.device.operands import (
+    DropoutArguments,
+    GroupTables,
+    HeadShape,
+    Strided,
+)
+from seqfuse.kernels.device.scores import scoring_of
+from seqfuse.kernels.device.tokens import Span, find_group, members
+from seqfuse.kernels.runtime.launch import ceil_div, precision
+from seqfuse.layout.spec import Spec
+
+# What `streaming_dq` leaves for the kernels after it, per query. Often only the first two.
+LSE, DELTA, RESCALE, FACTOR, OFFSET, ALL_STATS = map(tl.constexpr, range(6))
+
+
+class QueryStatistics(NamedTuple):
+    """What the launch of `streaming_dq` hands to the launches after it."""
+
+    values: Tensor  # float32 [B, heads, kinds, queries], in the order of the row table
+    rescaled: bool  # whether the weights were summed again, so that RESCALE is among the kinds
+    arguments: tuple[object, ...]  # from `shared_arguments`
+
+
+@device
+def stats_of(
+    stats: tl.tensor,
+    sample: tl.tensor,
+    head: tl.tensor,
+    heads: tl.tensor,
+    length: tl.tensor,
+    RESCALED: tl.constexpr,
+    drop: DropoutArguments,
+) -> tl.tensor:
+    """Where a head begins in `stats[B, heads, kinds, length]`."""
+    KINDS: tl.constexpr = ALL_STATS if RESCALED or drop is not None else RESCALE
+    return stats + (sample * heads + head).to(tl.int64) * KINDS * length
+
+
+@device
+def locate(
+    program: tl.tensor,
+    groups: tl.tensor,
+    heads: tl.tensor,
+    longest: tl.tensor,
+    BLOCK_M: tl.constexpr,
+) -> tl.tuple:
+    """(sample, group, head, tile). Neighbours share a group and a head, and so the L2 cache."""
+    tiles = blocks(longest, BLOCK_M)
+    unit = program // tiles
+    return unit // heads // groups, unit // heads % groups, unit % heads, program % tiles
+
+
+@device
+def own_queries(
+    program: tl.tensor,
+    tables: GroupTables,
+    groups: tl.tensor,
+    heads: tl.tensor,
+    longest: tl.tensor,
+    BLOCK_M: tl.constexpr,
+) -> tl.tuple:
+    """(group, head, the group's span, the place of the first query, the tokens) of a program."""
+    sample, group, head, tile = locate(program, groups, heads, longest, BLOCK_M)
+    first = (
+        blocks(longest, BLOCK_M) - 1 - tile
+    ) * BLOCK_M  # causal: those with most keys start first
+    span, place = find_group(tables, sample, group, longest), first + tl.arange(0, BLOCK_M)
+    return group, head, span, first, members(tables, span, place, place < span.length)
+
+
+@device
+def load_keys(
+    K: Strided,
+    V: Strided,
+    tables: GroupTables,
+    span: Span,
+    index: tl.tensor,
+    head: tl.tensor,
+    shape: HeadShape,
+    MASKED: tl.constexpr,
+) -> tl.tuple:
+    valid = tl.full(index.shape, 1, tl.int1)
+    if MASKED:
+        valid = index < span.length
+    tokens = members(tables, span, index, valid)
+    return load_head(K, tokens, head, shape), load_head(V, tokens, head, shape)
+
+
+def longest_keys(spec: Spec) -> int:
+    ranges = spec.key_ranges
+    if ranges is None or ranges.known is None:
+        return spec.key_groups.longest
+    return max(ranges.known)
+
+
+def shared_arguments(q: Tensor, k: Tensor, spec: Spec) -> tuple[object, ...]:
+    """The arguments from `bias` to `PRECISION` that all streaming kernels end with."""
+    groups, heads = spec.groups, q.shape[2]
+    masks = operands.streamed_bias(spec), operands.dropout_arguments(spec)
+    tables = *masks, operands.query_tables(spec), operands.key_tables(spec)
+    counts = groups.count, groups.longest, longest_keys(spec), heads, heads // k.shape[2]
+    return *tables, operands.head_shape(q.shape[3]), scoring_of(spec), *counts, precision(q)
+
+
+def query_programs(q: Tensor, spec: Spec, rows: int) -> int:
+    return q.shape[0] * spec.groups.count * q.shape[2] * ceil_div(spec.groups.longest, rows)

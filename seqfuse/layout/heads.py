@@ -1,0 +1,16 @@
+"""How many heads attention has, and how wide they are."""
+
+from typing import NamedTuple
+
+
+class HeadLayout(NamedTuple):
+    """With fewer key heads than query heads (GQA), query head h reads key head `h // q_per_kv`."""
+
+    heads: int
+    key_heads: int
+    head_dim: int
+
+    @property
+    def q_per_kv(self) -> int:
+        """How many query heads share one key head."""
+        return self.heads // self.key_heads

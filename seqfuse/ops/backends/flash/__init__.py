@@ -1,0 +1,1 @@
+"""The `flash` backend: attention through flash-attn."""

@@ -1,0 +1,1 @@
+"""Layers whose weights are sharded over the ranks, and the matmuls behind them."""
