@@ -66,6 +66,11 @@ def ops_are_intercepted() -> bool:
     )
 
 
+def is_tracing() -> bool:
+    """Whether `torch.jit.trace` is recording. Dynamo cannot trace this function."""
+    return _C._is_tracing()
+
+
 def in_functorch_transform() -> bool:
     """Whether the caller is inside `torch.func.vmap`, `grad` or one of their relatives."""
     return torch._C._are_functorch_transforms_active()

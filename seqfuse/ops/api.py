@@ -43,6 +43,7 @@ class Request(NamedTuple):
     k_norm_weight: Tensor | None = None
     norm_eps: float = 1e-6
     packed: bool = False
+    any_strides: bool = False  # whether the result need not be contiguous
     unfused: str | None = None  # why a module runs its projections itself, for `explain`
 
     @property
@@ -225,6 +226,8 @@ def _run(
     with without_autocast(operands[0]) if casts else NO_CONTEXT, below_autograd():
         call = op.prepare(operands, options) if peers or known.call is None else known.call
         outputs = op.forward(call, operands, options)
+        if not (request.any_strides or outputs.result.is_contiguous()):
+            outputs = outputs._replace(result=outputs.result.contiguous())
     return op.with_backward(call, operands, options, outputs)
 
 

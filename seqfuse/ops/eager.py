@@ -4,8 +4,10 @@ A call's key holds all that the checks and `prepare` read of its arguments. A ca
 takes the long way, through the checks and the op, and gives the same result.
 """
 
+import itertools
 import weakref
 from collections.abc import Hashable, Sequence
+from operator import is_not
 from typing import Any
 
 import torch
@@ -28,24 +30,25 @@ def key_of(values: Sequence[Any], request: Any) -> Hashable | None:
     """The key of a call with these `values` and the named tuple `request`, if it has one."""
     if ops_are_intercepted():
         return None
+    key: list[Any] = [torch.is_grad_enabled()]
     try:
-        key = [torch.is_grad_enabled(), *map(_describe, values)]
-        pairs = zip(request._field_defaults.items(), request, strict=True)
-        for (name, default), value in pairs:
-            if value is not default:
-                # Lengths change from call to call, and are checked in each.
-                listed = name == "key_lengths" and type(value) in _SEQUENCES
-                key += name, None if listed else _describe(value)
+        key += map(_describe, values)
+        defaults = request._field_defaults
+        for name in itertools.compress(defaults, map(is_not, request, defaults.values())):
+            value = getattr(request, name)
+            # Lengths change from call to call, and are checked in each.
+            listed = name == "key_lengths" and type(value) in _SEQUENCES
+            key += name, None if listed else _describe(value)
     except _Unusual:
         return None
     return tuple(key)
 
 
-def is_plain_backward(tensors: Sequence[Tensor | None]) -> bool:
+def is_plain_backward(cotangents: Sequence[Tensor | None]) -> bool:
     """Whether backward may skip the dispatcher. Only the op can refuse a second derivative."""
     if torch.is_grad_enabled() or torch.compiler.is_compiling() or ops_are_intercepted():
         return False
-    return all(tensor is None or is_plain_tensor(tensor) for tensor in tensors)
+    return all(tensor is None or is_plain_tensor(tensor) for tensor in cotangents)
 
 
 def _describe(value: Any) -> tuple[Any, ...]:

@@ -195,7 +195,7 @@ class AttentionOp(ABC):
         dtypes = like.dtype, like.dtype, like.dtype, wide(like.dtype), torch.int64
         # Detached, since autograd forbids changing a view that was made inside an op.
         return tuple(
-            like.new_empty(0, dtype=dtype) if output is None else output.detach()
+            like.new_empty(0, dtype=dtype) if output is None else output.contiguous().detach()
             for output, dtype in zip(
                 (result, lse, activations, statistics, sizes), dtypes, strict=True
             )
@@ -276,7 +276,7 @@ class AttentionOp(ABC):
             operands, outputs = tensors[: self._count], Outputs(*tensors[self._count : end])
             options = with_tensors(bare, tensors[end:])
             saved = Saved((dresult, dlse), operands, outputs, options, key_shape, wanted, later)
-            if call is not None and eager.is_plain_backward((dresult, dlse, *tensors)):
+            if call is not None and eager.is_plain_backward((dresult, dlse)):
                 with below_autograd():
                     grads = self._gradients(call, saved)
             elif any(later):  # an op could not return what is left to do

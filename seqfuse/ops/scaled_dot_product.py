@@ -14,6 +14,7 @@ from torch import Tensor
 from seqfuse.core import checks
 from seqfuse.core.autocast import autocast
 from seqfuse.core.dtypes import DTYPES
+from seqfuse.core.torch_internals import is_tracing
 from seqfuse.ops import api, portable
 
 
@@ -48,6 +49,12 @@ def scaled_dot_product_attention(
     """
     checks.flag("is_causal", is_causal)
     checks.flag("enable_gqa", enable_gqa)
+    if attn_mask is None and not isinstance(scale, Tensor) and _need_no_mapping(query, key, value):
+        request = api.Request(causal=is_causal, scale=scale, dropout_p=dropout_p, any_strides=True)
+        inputs = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        out = api.attend(*inputs, request)[0].transpose(1, 2)
+        return out.contiguous() if query.is_contiguous() else out
+
     q, k, v = autocast(query), autocast(key), autocast(value)
     _check_operands(q, k, v)
     leading, key_heads = _leading_axes(q, k, v, enable_gqa)
@@ -75,12 +82,29 @@ def scaled_dot_product_attention(
     if heads == 0:  # the op takes an empty batch, but needs a head
         tensors = [t.reshape(0, t.shape[1], 1, head_dim) for t in tensors]
         bias = None if bias is None else bias[:0].sum(1, keepdim=True).to(bias.dtype)
-    request = api.Request(causal=is_causal, scale=scale, bias=bias, dropout_p=dropout_p)
+    request = api.Request(
+        causal=is_causal, scale=scale, bias=bias, dropout_p=dropout_p, any_strides=True
+    )
     out = portable.attend(tensors[0], tensors[1], tensors[2], request).transpose(1, 2)
     if head_dim != outputs:
         out = out[..., :outputs]
     out = out.reshape(*leading, queries, outputs)
     return out.contiguous() if query.is_contiguous() else out
+
+
+def _need_no_mapping(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether these are the usual `[B, heads, L, E]` of an eager call, which broadcast nothing."""
+    if torch.compiler.is_compiling() or is_tracing():
+        return False
+    if not (type(q) is type(k) is type(v) is Tensor) or q.is_nested or k.is_nested or v.is_nested:
+        return False
+    shape, keys = q.shape, k.shape
+    if not len(shape) == len(keys) == 4 or keys != v.shape:
+        return False
+    if (keys[0], keys[1], keys[3]) != (shape[0], shape[1], shape[3]):
+        return False
+    alike = q.dtype is k.dtype is v.dtype and q.device == k.device == v.device
+    return alike and q.dtype in DTYPES and shape[1] > 0 and shape[3] > 0
 
 
 def _check_operands(q: Tensor, k: Tensor, v: Tensor) -> None:

@@ -20,6 +20,7 @@ from seqfuse.layout.spec import Spec
 # Without a GPU, the kernels take the paths that they would take on an H100.
 H100_ARCH, H100_PROCESSORS = 90, 132
 
+_problem = functools.cache(Problem)  # there are few, and looking one up is quicker than making it
 _compiled: dict[Hashable, Any] = {}  # by device and signature
 
 
@@ -94,7 +95,7 @@ def choose_tile(
     if spec is not None:
         indirect = spec.groups.rows is not None or spec.key_groups.rows is not None
         options = indirect, 0 if spec.bias is None else spec.bias.itemsize, spec.dropout is not None
-    problem = Problem(kernel, arch, like.itemsize, head_dim, bucket, *options, shared_keys)
+    problem = _problem(kernel, arch, like.itemsize, head_dim, bucket, *options, shared_keys)
     return _launcher.tile(problem, like.device)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import triton.language as tl
 from torch import Tensor
 
+from seqfuse.kernels.device.operands import HeadShape, Strided
 from seqfuse.kernels.runtime.tiles import Tile
 
 INT32 = range(-(2**31), 2**31)
@@ -43,14 +44,19 @@ def _constant_parameters(function: Callable[..., None]) -> tuple[int, ...]:
 
 
 def _types(values: tuple[Any, ...]) -> tuple[Hashable, ...]:
-    """This runs for every launch, so the commonest kinds come first."""
+    """What the compiled code depends on of each value. The commonest kinds come first."""
     types: list[Any] = []
     for value in values:
         kind = type(value)
-        if kind is int:
+        if kind is Strided and not value.HUGE.value:  # so its strides are 32 bits wide
+            data = value.data
+            types.append((data.dtype, data.data_ptr() % 16 == 0, value.ALIGN.value))
+        elif kind is int:
             types.append("i32" if value in INT32 else "i64")
         elif kind is tl.constexpr:
             types.append(value.value)
+        elif kind is HeadShape:
+            types.append(value.DIM.value)
         elif isinstance(value, tuple):
             types.append(_types(value))
         elif value is None:

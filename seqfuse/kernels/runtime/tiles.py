@@ -1,5 +1,6 @@
 """Which tile each kernel runs on: a pure function of the architecture and the problem."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -23,7 +24,7 @@ class Tile:
     stages: int = 1
     columns: int = 0
 
-    @property
+    @functools.cached_property
     def sizes(self) -> tuple[int, ...]:
         """The kernel's last arguments."""
         return tuple(size for size in (self.rows, self.columns, self.step) if size)
@@ -83,6 +84,7 @@ def shared_bytes(arch: int) -> int:
     return SHARED_BYTES.get(arch, SMALLEST_SHARED_BYTES)
 
 
+@functools.cache
 def default_tile(problem: Problem) -> Tile:
     """The tile that ships with the package."""
     tile = _RULES[problem.kernel](problem)

@@ -100,7 +100,7 @@ class Backend(ABC):
             result.lse.fill_(-torch.inf)
 
     def attended(self, inputs: QKV, spec: Spec) -> Attended:
-        """`attend`, into new contiguous tensors."""
+        """`attend`, into new tensors. The output's axes may lie in the order of those of q."""
         result = new_attended(inputs[0], inputs[0].shape)
         self.attend(inputs, result, spec)
         return result
@@ -170,7 +170,7 @@ class Backend(ABC):
     ) -> None:
         """The rest of `block`, once q, k and v are there."""
         if saved is None:
-            out = self.attended(inputs, spec).out
+            out = self.attended(inputs, spec).out.contiguous()
         else:
             out = saved.out
             self.attend(inputs, Attended(out, saved.lse), spec)
@@ -204,7 +204,9 @@ def too_coarse(result: Attended) -> bool:
     On a GPU the answer is no, since looking would stall it.
     """
     lse = result.lse
-    return lse.is_cpu and bool(((lse.abs() > LARGE_LSE) & lse.isfinite()).any())
+    if not lse.is_cpu or not lse.numel() or lse.abs().max().item() <= LARGE_LSE:
+        return False
+    return bool(((lse.abs() > LARGE_LSE) & lse.isfinite()).any())
 
 
 def new_attended(like: Tensor, shape: tuple[int, ...]) -> Attended:

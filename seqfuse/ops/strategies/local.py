@@ -63,6 +63,6 @@ class Local(Strategy):
     def _saved(self, x: Tensor, weights: Weights, buffers: SavedBuffers) -> BlockActivations:
         """Views of `buffers`, in the order of `saved_sizes`."""
         tokens, cut = x.shape[:2], buffers.statistics.numel() * self.head[1]
-        qkv = buffers.activations[cut:].view(*tokens, *weights.qkv.token_shape)
-        out = buffers.activations[:cut].view(*tokens, *self.head)
-        return BlockActivations(qkv, out, buffers.statistics.view(out.shape[:3]))
+        out, qkv = buffers.activations.tensor_split([cut])
+        qkv, out = qkv.view(*tokens, *weights.qkv.token_shape), out.view(*tokens, *self.head)
+        return BlockActivations(qkv, out, buffers.statistics.view(*tokens, self.head[0]))

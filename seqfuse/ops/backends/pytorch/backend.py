@@ -31,7 +31,7 @@ class TorchBackend(Backend):
     def attended(self, inputs: QKV, spec: Spec) -> Attended:
         if (found := _attend_whole(inputs, spec)) is None:
             return super().attended(inputs, spec)
-        return Attended(found.out.contiguous(), found.lse.contiguous())
+        return Attended(found.out, found.lse.contiguous())
 
     def _attend(self, inputs: QKV, result: Attended, spec: Spec) -> None:
         if (found := _attend_whole(inputs, spec)) is None:

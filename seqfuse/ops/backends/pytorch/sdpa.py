@@ -4,6 +4,7 @@
 operators behind it. Tensors are `[N, heads, L, D]`, and causal masks are top-left aligned.
 """
 
+import math
 from abc import ABC, abstractmethod
 
 import torch
@@ -34,17 +35,17 @@ class Kernel(ABC):
 
 class CpuFlash(Kernel):
     def forward(self, inputs: QKV) -> tuple[Tensor, Tensor] | None:
-        op = aten._scaled_dot_product_flash_attention_for_cpu
+        op = torch._scaled_dot_product_flash_attention_for_cpu
         out, lse = op(*inputs, 0.0, self.causal, scale=self.scale)
         # It can turn a row whose scores are NaN or infinite into zeros, and then gives a
-        # log-sum-exp of exactly 0 or of infinity.
-        least, most = map(float, lse.abs().aminmax())
-        return (out, lse) if least > 0 and most < torch.inf else None
+        # log-sum-exp of exactly 0 or of infinity. Either one, divided by itself, is NaN.
+        return None if math.isnan((lse / lse).sum().item()) else (out, lse)
 
     def backward(self, inputs: QKV, out: Tensor, lse: Tensor, dout: Tensor) -> QKV:
-        op = aten._scaled_dot_product_flash_attention_for_cpu_backward
+        op = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
         # In half precision it rounds the scores' gradient, and a norm weight's sum shows that.
-        tensors = (tensor.to(lse.dtype) for tensor in (dout, *inputs, out))
+        tensors = [dout, *inputs, out]
+        tensors = tensors if out.dtype == lse.dtype else [t.to(lse.dtype) for t in tensors]
         dq, dk, dv = op(*tensors, lse, 0.0, self.causal, scale=self.scale)
         return dq, dk, dv
 
@@ -113,7 +114,7 @@ def kernel_for(inputs: QKV, causal: bool, scale: float, backward: bool) -> Kerne
     q, k, v = inputs
     if scale <= 0:  # some mask with -inf before they scale
         return None
-    if q.device.type == "cpu":
+    if q.is_cpu:
         return CpuFlash(causal, scale)
     if not q.is_cuda or torch.version.hip or q.shape[3] % 8 or max(q.shape[:2]) > CUDA_GRID_LIMIT:
         return None
