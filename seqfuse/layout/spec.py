@@ -121,6 +121,7 @@ class Spec:
     walk: Walk
     scale: float
     features: frozenset[str]  # those that the call uses; a backend must support all of them
+    softcap: float | None = None
     q_norm: Tensor | None = None  # [D]
     k_norm: Tensor | None = None
     norm_eps: float = 1e-6

@@ -28,6 +28,7 @@ class SelfAttention(nn.Module):
         qk_norm: RMSNorm on each head of q and k, with one weight for all heads.
         dropout: on the attention weights, in training.
         parallel: the input is this rank's shard of the sequence.
+        softcap: t > 0 makes a score `t·tanh(scale·q·k / t)`.
 
     The state is `qkv`, `q_norm`, `k_norm` and `proj`, as in Open-Sora's attention.
 
@@ -36,6 +37,8 @@ class SelfAttention(nn.Module):
         >>> layer(torch.randn(2, 4, 12, 20, 64), rope=Rope.axial((4, 12, 20), (4, 6, 6))).shape
         torch.Size([2, 4, 12, 20, 64])
     """
+
+    softcap: float | None = None  # for modules that were pickled without it
 
     def __init__(
         self,
@@ -52,6 +55,7 @@ class SelfAttention(nn.Module):
         parallel: SequenceParallel | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
+        softcap: float | None = None,
     ) -> None:
         super().__init__()
         self.head_dim = checks.head_size("dim", dim, num_heads)
@@ -64,6 +68,7 @@ class SelfAttention(nn.Module):
         self.window = None if window is None else tuple(window)
         self.shift = None if shift is None else tuple(shift)
         self.dropout = checks.number("dropout", dropout, 0, 1)
+        self.softcap = api.checked_softcap(softcap)
 
         def norm() -> nn.Module:
             return RMSNorm(self.head_dim, norm_eps, device, dtype) if qk_norm else nn.Identity()
@@ -94,12 +99,13 @@ class SelfAttention(nn.Module):
             parallel=self.parallel,
             shard_sizes=shard_sizes,
             replicated=replicated,
+            softcap=self.softcap,
         )
         children = Children(self.qkv, self.q_norm, self.k_norm, self.proj)
         return self_attention(children, x, self.dim, self.num_heads, request)
 
     def extra_repr(self) -> str:
-        names = ("window", "shift", "causal", "dropout", "parallel")
+        names = ("window", "shift", "causal", "dropout", "softcap", "parallel")
         options = [f"{name}={getattr(self, name)}" for name in names if getattr(self, name)]
         return ", ".join([f"{self.dim}, num_heads={self.num_heads}", *options])
 

@@ -42,6 +42,7 @@ class Request(NamedTuple):
     q_norm_weight: Tensor | None = None
     k_norm_weight: Tensor | None = None
     norm_eps: float = 1e-6
+    softcap: float | None = None
     packed: bool = False
     any_strides: bool = False  # whether the result need not be contiguous
     unfused: str | None = None  # why a module runs its projections itself, for `explain`
@@ -71,6 +72,7 @@ def attention(
     parallel: SequenceParallel | None = None,
     shard_sizes: Sequence[int] | None = None,
     replicated: Sequence[int] = (0, 0),
+    softcap: float | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Softmax attention within the windows of a token grid.
 
@@ -94,6 +96,7 @@ def attention(
         replicated: on a 1-D grid without a window, every rank holds these many tokens before
             and after its shard, such as text. The sequence is `[front, *shards, back]`, and
             `shard_sizes` leaves them out. Their gradient is complete once summed over the ranks.
+        softcap: t > 0 makes a score `t·tanh(scale·q·k / t)`, before the bias and the masks.
 
     Returns:
         A tensor shaped like `q`. A query with no key gives zeros, and a log-sum-exp of -inf.
@@ -105,7 +108,7 @@ def attention(
     """
     request = Request(
         window, shift, causal, scale, bias, key_lengths, rope, dropout_p,
-        parallel, shard_sizes, replicated, return_lse,
+        parallel, shard_sizes, replicated, return_lse, softcap=softcap,
     )  # fmt: skip
     out, lse = attend(q, k, v, request)
     return (out, lse) if return_lse else out
@@ -133,6 +136,7 @@ def attention_block(
     parallel: SequenceParallel | None = None,
     shard_sizes: Sequence[int] | None = None,
     replicated: Sequence[int] = (0, 0),
+    softcap: float | None = None,
 ) -> Tensor:
     """A whole self-attention layer: QKV projection, QK RMSNorm, RoPE, attention, output projection.
 
@@ -154,7 +158,7 @@ def attention_block(
     """
     request = Request(
         window, shift, causal, scale, bias, key_lengths, rope, dropout_p,
-        parallel, shard_sizes, replicated, False, q_norm_weight, k_norm_weight, norm_eps,
+        parallel, shard_sizes, replicated, False, q_norm_weight, k_norm_weight, norm_eps, softcap,
     )  # fmt: skip
     return attend_block(x, (qkv_weight, qkv_bias), (out_weight, out_bias), num_heads, request)
 
@@ -350,8 +354,14 @@ def _options(
         back=back,
         varying_scale=varying_scale,
         unfused=request.unfused,
+        softcap=checked_softcap(request.softcap),
         **_option_tensors(request, like),
     )
+
+
+def checked_softcap(value: float | None) -> float | None:
+    """`value` as a float. Kernels divide by it in float32, so it must lie well within that."""
+    return None if value is None else checks.number("softcap", value, 1e-30, 1e30)
 
 
 def _option_tensors(request: Request, like: Tensor) -> dict[str, Any]:

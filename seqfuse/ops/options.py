@@ -65,6 +65,7 @@ class Options(NamedTuple):
     varying_scale: Annotated[Tensor | None, Option("Tensor?", compared=False)] = None
     # Why the projections run outside the op, for `explain`.
     unfused: Annotated[str | None, Option("str?", compared=False)] = None
+    softcap: Annotated[float | None, Option("float?", "softcap", for_plans=False)] = None
 
     def with_scale_read(self) -> "Options":
         """The same options, with `varying_scale` moved into `scale`."""

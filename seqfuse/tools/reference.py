@@ -63,6 +63,7 @@ def attention(
     key_lengths: Tensor | Sequence[int] | None = None,
     rope: Rope | None = None,
     return_lse: bool = False,
+    softcap: float | None = None,
     dropped: Tensor | None = None,
 ) -> Any:
     """`dropped` is `[B, heads, Lq, Lk]`, and multiplies the weights."""
@@ -70,6 +71,7 @@ def attention(
     q, k, v = (t.flatten(1, -3).transpose(1, 2) for t in (rotate(q, rope), rotate(k, rope), v))
     k, v = k.repeat_interleave(sharing, 1), v.repeat_interleave(sharing, 1)
     scores = wide(q @ k.mT * (shape[-1] ** -0.5 if scale is None else scale))
+    scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
     allowed = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device)
     if window is not None:
         allowed = allowed_pairs(shape[1:-2], window, shift).to(q.device)

@@ -16,7 +16,7 @@ from seqfuse.layout.spec import Spec
 # What the kernels can do, for the backends that launch them.
 FEATURES = frozenset(
     {"window", "causal", "bias", "key_lengths", "packed keys", "dropout_p", "grouped heads"}
-    | {"return_lse", "a gradient for the log-sum-exp"}
+    | {"return_lse", "a gradient for the log-sum-exp", "softcap"}
 )
 
 
@@ -24,11 +24,12 @@ class Scoring(NamedTuple):
     """The options that act on each score alone."""
 
     scale: Any
+    softcap: Any
     LINEAR: Any  # whether a score is just its dot times `scale`, before any bias
 
 
 def scoring_of(spec: Spec) -> Scoring:
-    return Scoring(spec.scale, constant(1))
+    return Scoring(spec.scale, spec.softcap, constant(int(spec.softcap is None)))
 
 
 @device
@@ -36,7 +37,10 @@ def scores_of(
     dots: tl.tensor, scoring: Scoring, bias: tl.tensor, NATURAL: tl.constexpr
 ) -> tl.tensor:
     """The scores of a tile of `dots`. `bias` broadcasts against them, and may be None."""
-    scores = dots * in_score_units(scoring.scale, NATURAL)
+    if scoring.softcap is None:
+        scores = dots * in_score_units(scoring.scale, NATURAL)
+    else:
+        scores = capped(dots, scoring) * in_score_units(scoring.softcap, NATURAL)
     if bias is not None:
         scores += bias
     return scores
@@ -49,7 +53,26 @@ def through_scores(x: tl.tensor, dots: tl.tensor, scoring: Scoring) -> tl.tensor
     Kernels apply that factor once, to the summed gradient. They call this on the weights, before
     those meet the cotangents, so that the `dots` need not stay in registers.
     """
+    if scoring.softcap is not None:
+        tanh = capped(dots, scoring)
+        x *= 1.0 - tanh * tanh
     return x
+
+
+@device
+def capped(dots: tl.tensor, scoring: Scoring) -> tl.tensor:
+    """`tanh(scale·dots / softcap)`, to a few roundings of float32 however small it is.
+
+    The GPU's own `tanh.approx` has 11 bits. Near 0 the formula with an exponential cancels, which a
+    large cap would magnify, so there it is the Taylor series.
+    """
+    x = dots * (scoring.scale / scoring.softcap)
+    square = x * x
+    series = square * (-1382.0 / 155925.0) + 62.0 / 2835.0
+    series = (series * square - 17.0 / 315.0) * square + 2.0 / 15.0
+    series = (series * square - 1.0 / 3.0) * square * x + x
+    far = 1.0 - 2.0 / (tl.exp2(x * (2.0 * LOG2_E)) + 1.0)
+    return tl.where(square < 0.16, series, far)
 
 
 @device

@@ -45,7 +45,7 @@ class Block:
 class Blockwise:
     """Attention of one batch. Query heads that share a key head are stacked as more rows."""
 
-    features = frozenset({"causal", "grouped heads", "bias", "dropout_p"})
+    features = frozenset({"causal", "grouped heads", "bias", "dropout_p", "softcap"})
 
     def __init__(self, inputs: QKV, spec: Spec, batch: GroupBatch) -> None:
         self.q, self.k, self.v = (t.to(wide(t.dtype)).contiguous() for t in inputs)
@@ -55,7 +55,7 @@ class Blockwise:
     def forward(self) -> tuple[Tensor, Tensor]:
         out, lse = torch.empty_like(self.q), self.q.new_empty(self.q.shape[:3])
         for block in self._blocks():
-            p, lse[block.of_queries] = self._softmax(block)
+            p, lse[block.of_queries] = self._softmax(self._masked(self._scores(block), block))
             p = self._dropped(p, self._kept(block))
             out[block.of_queries] = self._apart(self._stacked(p) @ self.v[block.of_keys])
         return out, lse
@@ -66,10 +66,13 @@ class Blockwise:
         """dq, dk and dv. If these are only some of the keys, `result` is the one over all."""
         dq, dk, dv = torch.empty_like(self.q), torch.zeros_like(self.k), torch.zeros_like(self.v)
         for block in self._blocks():
+            scores = self._scores(block)
+            slope = self._slope(scores)
+            scores = self._masked(scores, block)
             if result is None:
-                p = self._softmax(block)[0]
+                p = self._softmax(scores)[0]
             else:
-                p = _weights(self._scores(block), result.lse[block.of_queries][..., None])
+                p = _weights(scores, result.lse[block.of_queries][..., None])
             kept = self._kept(block)
             do = self._stacked(dout[block.of_queries].to(p.dtype))
             dv[block.of_keys] += self._stacked(self._dropped(p, kept)).mT @ do
@@ -84,7 +87,7 @@ class Blockwise:
             if dbias is not None:
                 target = self._window(dbias, block)
                 target += ds.sum_to_size(target.shape)
-            ds = self._stacked(ds)
+            ds = self._stacked(ds if slope is None else ds.mul_(slope))
             dq[block.of_queries] = self._apart(ds @ self.k[block.of_keys])
             dk[block.of_keys] += ds.mT @ self._stacked(self.q[block.of_queries])
         return dq.mul_(self.spec.scale), dk.mul_(self.spec.scale), dv
@@ -107,17 +110,27 @@ class Blockwise:
                 self.spec.walk.keys_for(slice(first, end), keys),
             )
 
-    def _softmax(self, block: Block) -> tuple[Tensor, Tensor]:
+    def _softmax(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         """The weights `[n, heads, queries, keys]` and the log-sum-exp. A row with no key is 0."""
-        scores = self._scores(block)
         row_max = scores.amax(-1, keepdim=True)
         p = _weights(scores, row_max)
         row_sum = p.sum(-1, keepdim=True)  # at least 1, unless the row has no key
         return p.div_(row_sum.clamp(min=1)), (row_max + row_sum.log())[..., 0]
 
     def _scores(self, block: Block) -> Tensor:
+        """`[n, heads, queries, keys]`, before the bias and the masks."""
         q = self._stacked(self.q[block.of_queries])
         scores = self._apart(q @ self.k[block.of_keys].mT).mul_(self.spec.scale)
+        cap = self.spec.softcap
+        return scores if cap is None else scores.div_(cap).tanh_().mul_(cap)
+
+    def _slope(self, scores: Tensor) -> Tensor | None:
+        """The derivative of `_scores` by the scaled dot products; None if it is 1."""
+        cap = self.spec.softcap
+        return None if cap is None else 1 - (scores / cap).square_()
+
+    def _masked(self, scores: Tensor, block: Block) -> Tensor:
+        """`scores` with the bias added and -inf for hidden keys, in place."""
         if self.spec.bias is not None:
             bias = self._window(self.spec.bias, block)
             if bias.dtype == torch.bool:
