@@ -4,7 +4,7 @@ OLDEST := .venv-oldest/bin
 # One rank per GPU, or two on the CPU.
 RANKS = $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count() or 2)")
 
-.PHONY: demo test test-more test-compiled test-slow test-install test-oldest lint
+.PHONY: demo test test-more test-compiled test-slow test-sample test-install test-oldest lint
 .PHONY: audit audit-oldest
 .PHONY: gpu-report gpu-tests gpu-tune gpu-publish test-rehearsal
 
@@ -24,12 +24,19 @@ test-compiled: .venv/dev
 test-slow: .venv/dev
 	$(BIN)/pytest -q -m slow
 
+# Another sample for each commit. What it leaves out has its own target, or takes minutes.
+SEED ?= $(shell git rev-parse HEAD)
+test-sample: .venv/dev
+	$(BIN)/pytest -q -n 2 --dist loadfile -m slow --sample 40 --sample-seed $(SEED) \
+		--ignore tests/test_install.py --ignore tests/bench --ignore tests/test_soak.py \
+		-k 'not full_size'
+
 # A wheel and a git+file:// install, each in an environment of its own.
 test-install: .venv/dev
 	$(BIN)/pytest -q -m slow tests/test_install.py
 
 test-oldest: .venv-oldest/ready
-	$(OLDEST)/pytest -q -n 2 --dist loadfile $(shell cat .ci/oldest-tests)
+	$(OLDEST)/pytest -q -n 2 --dist loadfile -m 'not slow and not more' $(shell cat .ci/oldest-tests)
 
 audit: .venv/runtime
 	$(BIN)/python -m bench compile --arch sm_90

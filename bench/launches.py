@@ -44,6 +44,7 @@ def layer(workload: Workload, dtype: torch.dtype, dropout: float = 0.0, **option
     """Training on both Triton backends, and inference on `fused`."""
     module, x = workload.layer("meta", dtype), meta(*workload.shape, dtype=dtype)
     module.dropout, module.causal = dropout, options.pop("causal", False)
+    module.softcap = options.pop("softcap", None)
     options = {"rope": workload.tables("meta")} | options
     for backend in ("fused", "triton"):
         with seqfuse.use_backend(backend):
@@ -125,6 +126,8 @@ OPTIONS: dict[str, Call] = {
     "learned-bias": partial(attention, bias=_learned(16, 4096, 4096)),
     "padding-bias": partial(attention, bias=_mask(2, 1, 1, 4096), key_lengths=[4096, 100]),
     "dropout": partial(attention, dropout_p=0.1),
+    "softcap": partial(attention, softcap=30.0),
+    "short-softcap": partial(layer, _TEMPORAL, softcap=30.0),
     "short-masked": partial(
         layer,
         _TOKENS,

@@ -3,7 +3,7 @@ import multiprocessing
 import pytest
 import torch
 
-from tests.support import EMULATED, ON_GPU, environment, quick, ranks
+from tests.support import EMULATED, ON_GPU, environment, ranks, tiers
 
 environment.configure()
 collect_ignore = [] if EMULATED else ["compiled"]
@@ -37,13 +37,14 @@ def pytest_sessionfinish():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--part", default="0/1", help="i/n: run every n-th test, from number i on")
+    parser.addoption("--sample", type=int, help="run only this many of the selected tests")
+    parser.addoption("--sample-seed", default="", help="any text; it decides which")
 
 
-@pytest.hookimpl(tryfirst=True)  # before markers select
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
-    for item in quick.beyond(items):
-        item.add_marker(pytest.mark.more)
-    # Shares tests among processes where pytest-xdist cannot be installed.
-    index, count = map(int, config.getoption("--part").split("/"))
-    items[:] = items[index::count]
+    tiers.settle(items)
+    result = yield  # `-m` and `-k` select here
+    if (count := config.getoption("--sample")) is not None:
+        items[:] = tiers.sample(items, count, config.getoption("--sample-seed"))
+    return result

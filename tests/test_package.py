@@ -104,3 +104,10 @@ def test_whatever_starts_nccl_asks_for_a_high_priority_stream():
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target
+
+
+def test_no_test_module_imports_another():
+    """What several need belongs in `tests/support`."""
+    importing = re.compile(r"^\s*from tests[\w.]*(\.test_| import .*\btest_)", re.MULTILINE)
+    files = Path(__file__).parent.rglob("*.py")
+    assert [file.name for file in files if importing.search(file.read_text())] == []

@@ -22,7 +22,7 @@ from bench.gpu_report import notes
 # Of the GPU's memory. A test that needs more runs again without a limit, one such at a time.
 MEMORY_SHARE = 0.02
 # Their slow cases are slow only in Triton's interpreter.
-QUICK_ON_A_GPU = "tests/cases/"
+QUICK_ON_A_GPU = "tests/faults/"
 
 _reports: list[pytest.TestReport] = []
 

@@ -14,7 +14,7 @@ from bench.record import Json
 ON_ONE_RANK = {
     "nccl": ["tests/device/test_nccl.py"],
     "tests": ["tests/ops/test_accuracy.py", "tests/ops/test_sdpa.py", "tests/ops/test_graphs.py"],
-    "tests-cases": ["tests/cases/test_kernels.py"],
+    "tests-faults": ["tests/faults/test_kernels.py"],
     "tests-options": [
         "tests/ops/test_masks.py",
         "tests/ops/test_autograd.py",
@@ -29,9 +29,9 @@ ON_RANKS = {
     "tests-tensor-parallel": ["tests/device/test_tensor_parallel.py"],
     "tests-zero-bubble": ["tests/device/test_zero_bubble.py"],
     "tests-compile": ["tests/ops/test_compile.py", "tests/nn/test_drop_in_compile.py"],
-    "tests-sharded-cases": [
-        "tests/cases/test_ranks.py",
-        "tests/cases/test_pytorch.py",
+    "tests-sharded-faults": [
+        "tests/faults/test_ranks.py",
+        "tests/faults/test_pytorch.py",
         "tests/nn/test_multihead_parallel.py",
     ],
 }

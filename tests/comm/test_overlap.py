@@ -27,6 +27,7 @@ from seqfuse.comm.schedules import (
 from tests.support.cases import Case, check_attention, check_block
 from tests.support.compare import evaluate
 from tests.support.ranks import on_ranks
+from tests.support.schedules import REAL_RUN, Late, running
 from tests.support.sharded import sharded
 from tests.support.streams import Streams
 
@@ -38,12 +39,6 @@ LAYOUTS = {
     "ring": (4, (2, 1, 1, 1), replace(CASE, heads=1)),
     "heads2xring2": (4, (2, 1, 1, 1), replace(CASE, heads=4, causal=True)),
 }
-
-
-class Late(executor.Runtime):
-    def start(self, exchange):
-        exchange.receive.fill_(torch.nan)
-        return mock.Mock(wait=lambda: executor.Runtime.start(self, exchange).wait())
 
 
 class Recording(executor.Runtime):
@@ -74,28 +69,6 @@ class Recording(executor.Runtime):
             REAL_RUN(steps, self)
         self.streams.finish()
         return self.streams.races
-
-
-REAL_RUN = executor.run
-
-
-@contextlib.contextmanager
-def running(run, without=None):
-    """Hand each schedule to `run`, less wait number `without`. Yields the waits seen."""
-    waits = []
-
-    def patched(steps, runtime):
-        kept = []
-        for step in steps:
-            if isinstance(step, (Wait, WaitStream)):
-                waits.append(step.name)
-                if len(waits) - 1 == without:
-                    continue
-            kept.append(step)
-        run(kept, runtime.group)
-
-    with mock.patch.object(executor, "run", patched):
-        yield waits
 
 
 def on_shards(kind, strategy, chunks):
@@ -130,6 +103,7 @@ def late_transport(kind, strategy, chunks, backend):
 SCHEDULES = [("heads", 1), ("heads", 3), ("windows", 3), ("ring", 2), ("heads2xring2", 2)]
 
 
+@pytest.mark.more(except_for=2)
 @pytest.mark.parametrize(
     ("strategy", "chunks", "backend"),
     [*((*schedule, "torch") for schedule in SCHEDULES), ("heads", 3, "fused")],
@@ -165,6 +139,7 @@ def happens_before(kind, strategy, chunks, every_wait):
             assert noticed, f"nothing noticed that wait {index}, {name!r}, was missing"
 
 
+@pytest.mark.more(except_for=3)
 @pytest.mark.parametrize(("strategy", "chunks"), SCHEDULES)
 @pytest.mark.parametrize("kind", ["block", "attention"])
 def test_happens_before(kind, strategy, chunks):

@@ -19,7 +19,7 @@ from seqfuse.compat.colossalai import (
     is_distributed_tensor,
 )
 from seqfuse.zero_bubble.layer_gradients import weight_gradient
-from tests.nn.test_parallel_linear import own
+from tests.support.linears import own
 from tests.support.ranks import on_ranks
 
 

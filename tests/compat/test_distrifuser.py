@@ -13,10 +13,10 @@ from torch.testing import assert_close
 from seqfuse.compat.distrifuser import DistriAttentionTP, DistriConfig
 from seqfuse.nn import TensorParallelAttention
 from seqfuse.tensor_parallel.sharded_parameters import sharding_of
-from tests.ops.test_zero_bubble import assert_splits
 from tests.support.compare import evaluate
 from tests.support.counting import counted
 from tests.support.ranks import on_ranks
+from tests.support.splits import assert_splits
 
 CROSS, IMAGE = {"cross_attention_dim": 6}, {"hidden_states": (2, 32, 2, 3)}
 TEXT = {"encoder_hidden_states": (2, 7, 6)}

@@ -87,6 +87,9 @@ VARIANTS = {
         bias=(1, 1, 150, 150),
         dropout_p=0.25,
     ),
+    "softcap": Variant(STREAMING, replace(PLAIN, heads=1, causal=True, softcap=2.0)),
+    "softcap, short": layer((*ONE_LAUNCH, "short_backward"), replace(LAYER, softcap=2.0, width=72)),
+    "softcap, float32": Variant(SHORT, Case((9,), 2, 2, 24, softcap=4.0)),
     "padding mask": Variant(STREAMING[:1], PLAIN, mask=(1, 1, 1, 140), training=False),
     "odd address": Variant(STREAMING[:1], replace(PLAIN, layout="offset"), training=False),
     "offsets past 2^31": Variant(

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.nn.test_parallel_linear import Pair, check, mlp
 from tests.support import DEVICE, ON_GPU
+from tests.support.linears import Pair, check, mlp
 from tests.support.ranks import on_ranks
 
 SAMPLES = 512 if ON_GPU else 2

@@ -7,8 +7,8 @@ from torch import nn
 import seqfuse
 from seqfuse.compat.colossalai import backward_b, backward_w
 from seqfuse.kernels.runtime.launch import recording
-from tests.nn.test_parallel_linear import Pair, mlp
 from tests.support import DEVICE
+from tests.support.linears import Pair, mlp
 from tests.support.ranks import on_ranks
 
 

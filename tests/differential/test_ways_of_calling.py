@@ -94,6 +94,7 @@ def assert_accurate_together(got, plain, truth, dtype):
 QUICK = {"eager": 8, "export": 2, "graphs": 3, "dynamic graphs": 1}  # seeds on two ranks
 
 
+@pytest.mark.more(except_for=5)
 @pytest.mark.parametrize(
     ("runner", "seed"), [(runner, seed) for runner, count in QUICK.items() for seed in range(count)]
 )
@@ -101,6 +102,7 @@ def test_on_two_ranks(runner, seed):
     check(runner, 2, seed)
 
 
+@pytest.mark.more
 @pytest.mark.parametrize("runner", ["inductor", "dynamic inductor"])
 def test_under_inductor(runner):
     check(runner, 2, 0)

@@ -3,6 +3,7 @@
 import copy
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -158,3 +159,15 @@ def compare(name, grid=(2, 2, 5), parallel=None):
     model = parallelize(copy.deepcopy(stock), parallel)
     group = None if parallel is None else parallel.group
     assert_as_on_one_device(results(model, inputs, average=True, group=group), stock, inputs)
+
+
+def assert_refused(model, error, message, parallel=None):
+    def state():
+        return [(type(module), dict(vars(module))) for module in model.modules()]
+
+    before = state()
+    with pytest.raises(error, match=message):
+        parallelize(model, parallel)
+    for (kind, old), (same_kind, new) in zip(before, state(), strict=True):
+        assert kind is same_kind and old.keys() == new.keys()
+        assert all(old[name] is new[name] for name in old)

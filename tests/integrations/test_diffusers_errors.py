@@ -9,20 +9,8 @@ import torch.distributed as dist
 
 import seqfuse
 from seqfuse.integrations.diffusers import Processor, parallelize, register
-from tests.integrations.models import WAN, build
+from tests.integrations.models import WAN, assert_refused, build
 from tests.support.ranks import on_ranks
-
-
-def assert_refused(model, error, message, parallel=None):
-    def state():
-        return [(type(module), dict(vars(module))) for module in model.modules()]
-
-    before = state()
-    with pytest.raises(error, match=message):
-        parallelize(model, parallel)
-    for (kind, old), (same_kind, new) in zip(before, state(), strict=True):
-        assert kind is same_kind and old.keys() == new.keys()
-        assert all(old[name] is new[name] for name in old)
 
 
 def _refusals():

@@ -12,8 +12,7 @@ import torch
 import torch.distributed as dist
 
 from seqfuse.integrations.diffusers import parallelize
-from tests.integrations.models import assert_as_on_one_device, build, results
-from tests.integrations.test_diffusers_errors import assert_refused
+from tests.integrations.models import assert_as_on_one_device, assert_refused, build, results
 from tests.support import DEVICE
 from tests.support.ranks import on_ranks
 

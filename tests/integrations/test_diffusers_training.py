@@ -43,6 +43,7 @@ def _checkpointed(name, reentrant):
     assert_as_on_one_device(got, stock, inputs)
 
 
+@pytest.mark.more(except_for=2)
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_checkpointing_recomputes_with_the_shards_of_its_own_call(name, reentrant):
@@ -132,6 +133,7 @@ def _compiled(name, backend, grid, checkpointing):
     assert_as_on_one_device(got, stock, inputs)
 
 
+@pytest.mark.more
 def test_one_graph_that_also_compares_the_inputs():
     on_ranks(3, _compiled, "wan", "eager", (2, 2, 5), False)
 

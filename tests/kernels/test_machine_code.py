@@ -1,34 +1,22 @@
 """The real compiler, through the real launchers, with no GPU. `bench compile` is the full audit."""
 
-import subprocess
-import sys
 from collections import Counter
-from pathlib import Path
 
 import pytest
 
 from bench import compile as audit
 from seqfuse.kernels.runtime.offline import Binary, MachineCode
 from seqfuse.kernels.runtime.tiles import KERNELS, Tile
-from tests.support import environment
-
-ROOT = Path(__file__).parents[2]
+from tests.support.environment import python
 
 
-def python(*arguments):
-    env = environment.without_interpreter()
-    done = subprocess.run(
-        [sys.executable, *arguments], cwd=ROOT, env=env, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr[-4000:]
-    return done.stdout
-
-
+@pytest.mark.more
 def test_every_kernel_compiles_for_sm_90_at_width_1152():
     kernels = python("-m", "tests.kernels.compile_cases", "models").split()
     assert set(kernels) == set(KERNELS)
 
 
+@pytest.mark.more
 def test_small_layers_with_options_compile():
     assert "block_forward" in python("-m", "tests.kernels.compile_cases", "few")
 

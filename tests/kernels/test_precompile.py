@@ -8,7 +8,7 @@ import pytest
 
 from bench import compile as audit
 from seqfuse.kernels.runtime.offline import MachineCode
-from tests.kernels.test_machine_code import python
+from tests.support.environment import python
 
 
 @pytest.fixture(scope="module")

@@ -67,10 +67,12 @@ def layers_compile(parallel, compiler="aot_eager"):
     one_graph(Layers(parallel), [layer_inputs(n, parallel) for n in (5, 8, 11)], compiler)
 
 
+@pytest.mark.more
 def test_one_graph_for_all_lengths():
     layers_compile(None)
 
 
+@pytest.mark.more
 def test_one_graph_for_all_lengths_of_uneven_shards():
     on_ranks(2, layers_compile, seqfuse.SequenceParallel())
 
@@ -111,6 +113,7 @@ def transformer_compiles(parallel, compiler, backend):
         one_graph(run, inputs, compiler)
 
 
+@pytest.mark.more
 def test_a_converted_transformer_under_inductor():
     transformer_compiles(None, "inductor", "torch")
 

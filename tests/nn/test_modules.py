@@ -116,6 +116,7 @@ def cross_reference(layer, x, texts):
     return torch.cat(rows)
 
 
+@pytest.mark.more(except_for=4)
 @pytest.mark.parametrize("backend", ["torch", "fused"])
 @pytest.mark.parametrize("lengths", [[3, 0, 5], torch.tensor([70, 1, 2], device=DEVICE), None])
 @pytest.mark.parametrize("packed", [False, True])

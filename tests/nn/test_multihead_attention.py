@@ -40,6 +40,7 @@ def test_random_calls(seed, launches):
     assert launches == []
 
 
+@pytest.mark.more(except_for=15)
 @pytest.mark.parametrize("seed", range(200, 240))
 @pytest.mark.parametrize("backend", TRITON_BACKENDS)
 def test_random_calls_on_the_kernels(backend, seed, launches):
@@ -70,6 +71,7 @@ def test_inference_takes_one_launch(batch_first, launches):
     assert launches == ["block_forward"]
 
 
+@pytest.mark.more
 def test_pytorchs_own_samples():
     # Importing it freezes torch.backends' flags and reseeds, so it gets a process of its own.
     from tests.test_package import python

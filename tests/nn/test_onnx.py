@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.nn.test_drop_in_tracing import CALLS, converted, inputs
+from tests.support.traced_calls import CALLS, converted, inputs
 
 
 @pytest.mark.parametrize("name", ["padded", pytest.param("function", marks=pytest.mark.slow)])

@@ -12,6 +12,8 @@ every_backend = pytest.mark.parametrize("backend", BACKENDS)
 attention_backends = pytest.mark.parametrize("backend", ["torch", "triton"])
 
 
+@pytest.mark.slow(except_for=40)
+@pytest.mark.more(except_for=12)
 @attention_backends
 @pytest.mark.parametrize("seed", range(30))
 def test_attention_over_random_cases(seed, backend, launches):
@@ -19,6 +21,8 @@ def test_attention_over_random_cases(seed, backend, launches):
     assert bool(launches) == (backend != "torch")
 
 
+@pytest.mark.slow(except_for=24)
+@pytest.mark.more(except_for=6)
 @every_backend
 @pytest.mark.parametrize("seed", range(100, 124))
 def test_block_over_random_cases(seed, backend, launches):
@@ -45,6 +49,8 @@ if ON_GPU:
     ]
 
 
+@pytest.mark.slow(except_for=12)
+@pytest.mark.more(except_for=2)
 @pytest.mark.parametrize("backend", [*BACKENDS, "auto"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("case", LONG, ids=lambda case: f"{case.grid}-{case.window}")
@@ -52,6 +58,7 @@ def test_long_groups(case, dtype, backend):
     check_block(replace(case, dtype=dtype), backend)
 
 
+@pytest.mark.more(except_for=5)
 @attention_backends
 @pytest.mark.parametrize(
     "case",

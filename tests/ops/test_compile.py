@@ -47,6 +47,7 @@ def layer_inputs(length):
     return {"x": torch.randn(2, length, 5, 16).to(DEVICE), "text": torch.randn(1, 7, 16).to(DEVICE)}
 
 
+@pytest.mark.more
 @pytest.mark.parametrize(("backend", "compiler"), [("torch", "inductor"), ("fused", "aot_eager")])
 def test_modules(backend, compiler):
     with seqfuse.use_backend(backend):
@@ -75,10 +76,12 @@ def one_graph_for_all_lengths(parallel, tell, fullgraph=True):
     assert not torch._dynamo.utils.counters["graph_break"]
 
 
+@pytest.mark.more
 def test_one_graph_for_all_lengths():
     one_graph_for_all_lengths(None, False)
 
 
+@pytest.mark.more
 @pytest.mark.parametrize(
     ("strategy", "tell", "fullgraph"),
     [("auto", False, False), ("heads", True, True), ("ring", True, True)],
@@ -96,6 +99,7 @@ def replicated_tokens(strategy):
     assert_compiles(lambda x: layer(x, shard_sizes=sizes, replicated=(2, 1)), {"x": x})
 
 
+@pytest.mark.more(except_for=1)
 @pytest.mark.parametrize("strategy", ["windows", "heads2xring2"])
 def test_replicated_tokens(strategy):
     on_ranks(4, replicated_tokens, strategy)
@@ -115,6 +119,7 @@ def split_attend_gather():
         gather(torch.ones(2 + dist.get_rank(), device=DEVICE))
 
 
+@pytest.mark.more
 def test_split_attend_gather():
     on_ranks(2, split_attend_gather)
 
@@ -138,6 +143,7 @@ def open_sora(parallel):
     assert_compiles(model, {"x": case.random(2, 6, 3, 2, 24), "cond": case.random(1, 5, 24)})
 
 
+@pytest.mark.more
 def test_open_sora():
     open_sora(False)
     on_ranks(2, open_sora, True)

@@ -123,6 +123,7 @@ SCHEDULES = {
 }
 
 
+@pytest.mark.more(except_for=2)
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_an_empty_shard(name):
     assert on_ranks(2, like_eager, name, (6, 0), GRAPH_ONLY) == [SCHEDULES[name]] * 2

@@ -39,6 +39,7 @@ def calls():
         yield made
 
 
+@pytest.mark.more(except_for=3)
 @pytest.mark.parametrize("seed", range(12))
 def test_random_cases(seed, calls):
     dtype = (torch.float16, torch.bfloat16)[seed % 2]
@@ -103,6 +104,7 @@ def on_shards(case, dim, strategy):
     return len(made)
 
 
+@pytest.mark.more(except_for=2)
 @pytest.mark.parametrize(
     "options", [{"window": (2, 4), "rope": "adjacent"}, {"key_lengths": (7, 15), "causal": True}]
 )

@@ -74,6 +74,7 @@ def test_a_table_that_a_graph_reads_outlives_its_eviction():
     assert alive() is not None
 
 
+@pytest.mark.more(except_for=1)
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize("packed", [False, True])
 def test_lengths_that_stay_on_the_device_give_the_same_numbers(packed, backend):

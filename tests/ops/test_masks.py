@@ -16,6 +16,8 @@ backends = pytest.mark.parametrize("backend", ["torch", "fused"])
 short_and_long = pytest.mark.parametrize("length", [21, 135])
 
 
+@pytest.mark.slow(except_for=40)
+@pytest.mark.more(except_for=8)
 @backends
 @pytest.mark.parametrize("seed", range(32))
 def test_bias_over_random_cases(seed, backend):
@@ -37,6 +39,7 @@ def test_bias_over_random_cases(seed, backend):
         check_block(replace(case, norm=True), backend, bias=bias)
 
 
+@pytest.mark.more(except_for=2)
 @backends
 @short_and_long
 @pytest.mark.parametrize("value", [-1e9, torch.finfo(torch.float32).min])
@@ -81,6 +84,8 @@ def dropout_factors(case, p):
     return ((dropped > 0) / (1 - p)).flatten(1, -3).transpose(1, 2)
 
 
+@pytest.mark.slow(except_for=4)
+@pytest.mark.more(except_for=1)
 @backends
 @pytest.mark.parametrize(
     ("case", "biased"),

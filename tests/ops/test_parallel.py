@@ -28,6 +28,7 @@ def both_ops(case, backend, options, sizes=None, tell=False):
     return len(launches)
 
 
+@pytest.mark.more(except_for=14)
 @pytest.mark.parametrize("seed", range(36))
 def test_random_cases(seed):
     rng = random.Random(seed)
@@ -42,6 +43,8 @@ def test_random_cases(seed):
     assert bool(launches[0]) == (backend != "torch")
 
 
+@pytest.mark.slow(except_for=6)
+@pytest.mark.more(except_for=1)
 @pytest.mark.parametrize("backend", ["torch", "fused"])
 @pytest.mark.parametrize("dim", [1, 2, 3])
 @pytest.mark.parametrize("window", [None, (3, 4, -1)])

@@ -58,6 +58,7 @@ def test_random_calls(seed):
     check_random(seed, torch.float64)
 
 
+@pytest.mark.more(except_for=8)
 @pytest.mark.parametrize("seed", range(200, 224))
 def test_random_calls_on_the_kernels(seed, launches):
     with seqfuse.use_backend("triton"):

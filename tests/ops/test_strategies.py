@@ -62,6 +62,8 @@ def random_call(seed, ranks, strategy, backend):
     check_attention(case, backend, sharded(seqfuse.attention, *layout), **more)
 
 
+@pytest.mark.slow(except_for=80)
+@pytest.mark.more(except_for=20)
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize(("ranks", "strategy"), [(n, s) for n in (2, 3, 4) for s in STRATEGIES[n]])
 def test_random_calls(ranks, strategy, seed):
@@ -99,6 +101,8 @@ def dropout_as_on_one_device(strategy, options, backend, replicated):
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.slow(except_for=8)
+@pytest.mark.more(except_for=2)
 @pytest.mark.parametrize("backend", ["torch", "fused"])
 @pytest.mark.parametrize(
     ("strategy", "options", "replicated"),

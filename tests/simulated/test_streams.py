@@ -16,12 +16,11 @@ from seqfuse.layout.patterns import Walk
 from seqfuse.layout.spec import Spec
 from seqfuse.ops.backends import triton_backends
 from seqfuse.ops.backends.base import new_attended
-from tests.comm.test_overlap import REAL_RUN
-from tests.nn import test_parallel_linear as linears
-from tests.support import multihead
+from tests.support import linears, multihead
 from tests.support.cases import Case, check_attention, check_block
 from tests.support.gpu_stand_in import simulated_gpu, without_gpu
 from tests.support.ranks import on_ranks
+from tests.support.schedules import REAL_RUN
 from tests.support.sharded import sharded
 
 pytestmark = without_gpu
@@ -51,6 +50,7 @@ def both_ops(strategy, backend):
     return set(gpu.ran), len(gpu.used)
 
 
+@pytest.mark.more(except_for=3)
 @pytest.mark.parametrize(
     ("strategy", "backend"),
     [

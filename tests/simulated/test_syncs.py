@@ -81,6 +81,7 @@ def diffusers_model(family, mode):
     return syncs_of(lambda: parallel()(**inputs)[0].sum().backward(), "torch")
 
 
+@pytest.mark.more(except_for=1)
 @pytest.mark.parametrize("family", ["wan", "cogvideox", "latte"])
 def test_a_parallelized_model(family):
     assert on_ranks(2, diffusers_model, family, "broadcast") == [[], []]

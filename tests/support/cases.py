@@ -24,6 +24,7 @@ class Case:
     shift: tuple | None = None
     causal: bool = False
     scale: float | None = None
+    softcap: float | None = None
     rope: str | None = None  # the pairing
     rope_shape: tuple | None = None  # by default, the grid and the whole head
     layout: str = "dense"
@@ -54,6 +55,7 @@ class Case:
 
     def options(self):
         options = {name: getattr(self, name) for name in ("window", "shift", "causal", "scale")}
+        options |= {} if self.softcap is None else {"softcap": self.softcap}
         if self.rope:  # the two channels of a pair get different angles
             shape = self.rope_shape or (*self.grid, 1, self.head_dim // 2 * 2)
             angles = 6 * torch.rand(shape).to(DEVICE)

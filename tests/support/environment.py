@@ -1,6 +1,9 @@
 """What every test process sets up, ranks included."""
 
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import torch
 
@@ -25,3 +28,15 @@ def forget_calls():
 def without_interpreter():
     """The environment for a child process that compiles kernels."""
     return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments):
+    env = without_interpreter()
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=ROOT, env=env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr[-4000:]
+    return done.stdout

@@ -64,6 +64,7 @@ def one_launch_of_four_warps(launches):
     )
 
 
+@pytest.mark.more
 def test_auto_uses_the_winners_and_results_do_not_change(path, tiles):
     tensors, options = CASE.block(), CASE.options() | {"num_heads": 1}
     results, state = [], torch.get_rng_state()
@@ -324,6 +325,7 @@ def test_refusals(path):
     assert not path.exists()
 
 
+@pytest.mark.more
 def test_the_benchmark_times_both_settings(tmp_path, tiles):
     workload = Workload("tiny", 1, (5,), None, 16, 1, False, None)
     timer = timer_that_prefers(tiles, one_launch_of_four_warps)

@@ -17,7 +17,7 @@ import torch.distributed as dist
 import seqfuse
 from seqfuse.comm.executor import Runtime
 from seqfuse.tools.accuracy import worst_error
-from tests.cases.reach import everywhere, run
+from tests.faults.reach import everywhere, run
 from tests.support import DEVICE, ON_GPU, ranks, reference
 from tests.support.cases import LARGE_SCORES, Case, check_attention, check_block, with_large_scores
 from tests.support.compare import assert_accurate, cotangent, evaluate

@@ -42,8 +42,8 @@ class Setting:
 def everywhere(*worlds, serial=False, flash=True, only=None, quick=True):
     """Parametrises `setting`, for worlds of these sizes and `only` these strategies.
 
-    On shards `fused` launches all that `triton` does, and interpreting it is slow. So the default
-    run has shards on `torch` alone, in the first world, and not at all without `quick`.
+    On shards `fused` launches all that `triton` does, and interpreting it is slow. So shards are
+    marked `slow`, except on `torch` in the first world if `quick`.
     """
     more = ["flash"] * flash
     settings = {Setting(name): name in ("torch", "fused") for name in [*BACKENDS, *more] if serial}

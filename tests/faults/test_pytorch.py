@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import seqfuse
 from seqfuse.layout import cache
-from tests.cases.reach import everywhere, run
+from tests.faults.reach import everywhere, run
 from tests.support import DEVICE, reference
 from tests.support.cases import Case
 from tests.support.compare import assert_accurate, evaluate
@@ -77,6 +77,7 @@ def checkpointing(setting, reentrant):
     torch.testing.assert_close(saving, gradients(plain), rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.more(except_for=3)
 @everywhere(2, serial=True, flash=False)
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(setting, reentrant):
@@ -170,6 +171,7 @@ def inference_then_training_twice(setting, grid):
     torch.testing.assert_close(once, twice)
 
 
+@pytest.mark.more(except_for=3)
 @everywhere(2, serial=True)
 @pytest.mark.parametrize("grid", [(7, 3), (3, 47)])
 def test_second_backward_after_inference(setting, grid):

@@ -48,6 +48,7 @@ DEVICE_CASES = [
 ]
 
 
+@pytest.mark.more(except_for=4)
 @attention_backends
 @pytest.mark.parametrize(("axis", "length"), [(0, 5), (1, 5), (1, 130), (2, 5)])
 def test_offsets_past_two_to_the_31(axis, length, backend):
@@ -60,6 +61,7 @@ def test_offsets_past_two_to_the_31(axis, length, backend):
         check_block(replace(case, width=8), "fused" if backend == "triton" else backend, x=x)
 
 
+@pytest.mark.more(except_for=1)
 @short_and_long
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_offsets_past_two_to_the_31_in_a_bias(backend, length):
@@ -179,6 +181,7 @@ def test_grid_limit_of_heads_in_pytorchs_kernels():
         assert not sdpa.kernel_for([tensor(1, 70_000, 2, 8)] * 3, False, 1.0, False)
 
 
+@pytest.mark.more(except_for=3)
 @every_backend
 @short_and_long
 @pytest.mark.parametrize("loss", [torch.sum, lambda y: y.transpose(1, -1).contiguous()])
@@ -213,6 +216,7 @@ def expanded(t):
     return t[(0,) * (t.dim() - 1)].expand(t.shape)
 
 
+@pytest.mark.more(except_for=3)
 @every_backend_two_slow
 @short_or_slow
 @pytest.mark.parametrize("layout", [stepped, offset, backwards, expanded])
@@ -244,6 +248,8 @@ def test_odd_strides_of_the_log_sum_exps_cotangent(length, backend):
         assert_accurate(ours, theirs, Case((length,), samples=1).qkv())
 
 
+@pytest.mark.slow(except_for=36)
+@pytest.mark.more(except_for=5)
 @every_backend_two_slow
 @pytest.mark.parametrize("length", [1, 3, pytest.param(8, marks=pytest.mark.slow), 17, 129])
 @pytest.mark.parametrize("head_dim", [1, 10, 36, 72, 88, 160, 256])
@@ -286,6 +292,7 @@ def test_empty_segments_at_either_end(lengths, backend):
     assert all(p.grad.isfinite().all() for p in layer.parameters())
 
 
+@pytest.mark.more(except_for=2)
 @pytest.mark.parametrize("backend", ["torch", "fused"])
 @pytest.mark.parametrize("length", [21, 135])
 @pytest.mark.parametrize("learned", [False, True])
@@ -298,6 +305,7 @@ def test_fully_masked_row(learned, length, backend):
         check_block(replace(case, norm=True), backend, bias=bias if learned else bias.isfinite())
 
 
+@pytest.mark.more(except_for=2)
 @every_backend
 @pytest.mark.parametrize("length", [20, 140])
 def test_large_values_through_the_norm(length, backend):
@@ -306,6 +314,7 @@ def test_large_values_through_the_norm(length, backend):
     check_block(case, backend, x=x, out_weight=case.random(32, 32, size=1e-3))
 
 
+@pytest.mark.more(except_for=10)
 @pytest.mark.parametrize("length", [pytest.param(20, marks=pytest.mark.slow), 140])
 @pytest.mark.parametrize("kind", LARGE_SCORES)
 @pytest.mark.parametrize(
@@ -327,6 +336,7 @@ def test_large_scores(backend, dtype, kind, length):
         check_attention(case, backend, terms=float(flash_like), **with_large_scores(case, kind))
 
 
+@pytest.mark.more
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize("kind", ["far apart", pytest.param("all high", marks=pytest.mark.slow)])
 def test_large_scores_with_a_bias_or_a_log_sum_exp_gradient(kind, backend):
