@@ -9,6 +9,7 @@ from collections.abc import Sequence
 # imported, so it may set up the environment before torch and Triton read it.
 COMMANDS = {
     "attention": "time and peak memory of a whole layer, beside its peers",
+    "calls": "the time of tiny calls of the drop-in replacements, over torch's",
     "compile": "compile the kernels for a GPU architecture, and audit the machine code",
     "counters": "what each kernel costs, counted on the emulator; no GPU needed",
     "gpu_report": "measure, test or tune on one GPU, in under nine minutes",

@@ -36,7 +36,7 @@ _agreed: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 def exchange_sizes(
     group_name: str, sizes: Sequence[int], call: Mapping[str, object]
 ) -> list[tuple[int, ...]]:
-    """For each of this rank's `sizes`, its value on every rank.
+    """Return, for each of this rank's `sizes`, its value on every rank.
 
     Raises on every rank if one of them failed, or if an entry of `call` differs between them.
     """
@@ -57,7 +57,10 @@ def exchange_sizes(
 
 
 def agree_once(layer: torch.nn.Module, group_name: str, settings: Mapping[str, object]) -> None:
-    """For a layer whose calls need no exchange: compare its `settings` on its first eager call."""
+    """Compare a layer's `settings` among the ranks, on its first eager call.
+
+    It is for a layer whose calls need no exchange of their own.
+    """
     if torch.compiler.is_compiling() or layer in _agreed:
         return
     group = by_name(group_name)
@@ -73,7 +76,7 @@ def peers_of(group_name: str | None, sizes: object) -> str | None:
 
 
 def raising_together(group_name: str | None) -> contextlib.AbstractContextManager[None]:
-    """For the code that leads up to `exchange_sizes`: an error in it is raised on every rank.
+    """A block in which an error is raised on every rank. It must lead up to `exchange_sizes`.
 
     The failing rank takes part in the exchange that the others are waiting in, and sends the error
     in place of its sizes. Once the block has made an exchange, the others no longer wait and

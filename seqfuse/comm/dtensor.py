@@ -49,7 +49,10 @@ class DTensorLayout(NamedTuple):
     def sharding(
         self, parallel: SequenceParallel | None
     ) -> tuple[SequenceParallel | None, tuple[int, ...] | None]:
-        """`parallel`, which must fit the placements and follows from them if None; shard sizes."""
+        """The call's `SequenceParallel` and shard sizes, both None if no grid axis is sharded.
+
+        A given `parallel` must fit the placements.
+        """
         mesh, placements = self.like.device_mesh, self.like.placements
         for mesh_dim, axis in enumerate(self.axes):
             if axis:

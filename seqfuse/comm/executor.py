@@ -46,7 +46,7 @@ class Compute:
 
 @dataclass(frozen=True)
 class Start:
-    """The exchange begins once the stream's work so far is done."""
+    """A step that starts an exchange, once the stream's work so far is done."""
 
     stream: int
     name: str
@@ -55,7 +55,7 @@ class Start:
 
 @dataclass(frozen=True)
 class Wait:
-    """The stream goes on once the exchange is done."""
+    """A step after which the stream goes on only once the exchange is done."""
 
     stream: int
     name: str
@@ -64,7 +64,7 @@ class Wait:
 
 @dataclass(frozen=True)
 class WaitStream:
-    """The stream goes on once the other stream's work so far is done: a fork or a join."""
+    """A step that makes a stream wait for the other one's work so far: a fork or a join."""
 
     stream: int
     name: str
@@ -96,10 +96,13 @@ class Runtime:
         return contextlib.nullcontext()
 
     def wait_stream(self, stream: int) -> None:
-        """One thread runs both streams, so they are always in order."""
+        """Make `stream` wait for the other. On a CPU one thread runs both, so nothing is needed."""
 
     def start(self, exchange: Exchange) -> Pending:
-        """The group's stream waits for the current one here, and `wait` does the reverse."""
+        """Start `exchange`, and return what can be waited for.
+
+        The group's stream waits for the current one here, and `wait` does the reverse.
+        """
         if exchange.peers is not None and self._sends_to_one_peer(exchange.send.device):
             # Empty pieces travel too: NCCL connects on a group's first call, and needs all ranks.
             target, source = exchange.peers
@@ -117,7 +120,10 @@ class Runtime:
         return work
 
     def _sends_to_one_peer(self, device: torch.device) -> bool:
-        """gloo's `send` and `recv` take no GPU tensors, and ignore the group's `set_timeout`."""
+        """Whether a ring's step can be one send and one receive on `device`.
+
+        gloo's `send` and `recv` take no GPU tensors, and ignore the group's `set_timeout`.
+        """
         return f"{device.type}:gloo" not in dist.get_backend_config(self.group).split(",")
 
 
@@ -136,7 +142,10 @@ class CudaRuntime(Runtime):
 
 @functools.cache
 def _second_stream(caller: Any) -> torch.cuda.Stream:
-    """Always the same one, since the allocator keeps a pool of memory for each stream."""
+    """The stream that works beside `caller`.
+
+    It is always the same one, since the allocator keeps a pool of memory for each stream.
+    """
     return torch.cuda.Stream(caller.device)
 
 

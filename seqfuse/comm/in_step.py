@@ -18,7 +18,7 @@ _failures: weakref.WeakKeyDictionary[dist.ProcessGroup, str] = weakref.WeakKeyDi
 
 @contextlib.contextmanager
 def in_step(group_name: str | None, shared: tuple[type[Exception], ...] = ()) -> Iterator[None]:
-    """For code that the other ranks count on. If it fails, every later such block is refused.
+    """A block that the other ranks count on. If it fails, every later such block is refused.
 
     Args:
         group_name: None if there are no other ranks.

@@ -19,7 +19,7 @@ def learning(tensors: Iterable[Tensor | None]) -> int:
 
 
 def require_all(joins: Sequence[int]) -> None:
-    """At the start of a backward that communicates. `joins` has a truth value for each rank."""
+    """Raise unless every rank joins a backward. `joins` has a truth value for each."""
     if absent := [str(rank) for rank, joining in enumerate(joins) if not joining]:
         raise RuntimeError(
             f"backward needs every rank of the group, but rank {', '.join(absent)} will not join: "

@@ -28,7 +28,10 @@ FAST = 100  # GB/s
 
 
 def parse_link(text: str, default: str) -> Link:
-    """A name, figures, or both: `infiniband`, `bandwidth=12.5`, `pcie,latency=20,tflops=250`."""
+    """The link that `text` describes: a name, figures, or both.
+
+    Examples are `infiniband`, `bandwidth=12.5` and `pcie,latency=20,tflops=250`.
+    """
     entries = [entry.strip() for entry in text.lower().split(",") if entry.strip()]
     link = LINKS[entries.pop(0) if entries and entries[0] in LINKS else default]
     for entry in entries:
@@ -65,7 +68,9 @@ def _configured(default: str) -> Link:
 
 
 def default_chunks(bytes_per_rank: int, link: Link) -> int:
-    """More chunks hide more of a slow link. On a fast one they only make the kernels smaller.
+    """How many chunks an exchange of `bytes_per_rank` is cut into.
+
+    More chunks hide more of a slow link. On a fast one they only make the kernels smaller.
 
     A chunk's bytes take at least as long as its latency.
     """

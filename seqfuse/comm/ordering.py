@@ -97,7 +97,10 @@ class _Call:
             node.meta["recompute"] = policy
 
     def keep_out_of_backward_if_saved(self) -> None:
-        """The default partitioner would copy the call into backward too, for its side effect."""
+        """Tag the call as belonging to forward alone, if its results are saved.
+
+        The default partitioner would copy the call into backward too, for its side effect.
+        """
         saved = self.node.meta["recompute"] is SAVE and memory_budget(self.node) > 0
         self.node.meta["partitioner_tag"] = "must_be_in_forward" if saved else "is_forward"
 
@@ -132,7 +135,10 @@ class _Chain:
             _insert(call.ticket, TICKET, ([call.ticket, *cotangent],), call.ticket.meta["val"], {})
 
     def _recompute(self, call: _Call) -> None:
-        """Backward reaches a checkpoint's calls from the last to the first."""
+        """Have `call` computed again in backward, before the first call there that needs it.
+
+        Backward reaches a checkpoint's calls from the last to the first.
+        """
         call.mark(call.policy)
         call.wait_for([])
         inside = {n for n in call.node.graph.nodes if _in_checkpoint(n, call.checkpoint)}
@@ -156,7 +162,9 @@ def _compiling_tracer() -> Any:
 
 
 def _mark_if_in_backward(node: Node) -> None:
-    """The backward of an `autograd.Function` is traced without the marks that the rest has.
+    """Tag `node` as part of backward, if it is.
+
+    The backward of an `autograd.Function` is traced without the marks that the rest has.
 
     The cotangents get theirs once forward has been traced.
     """
@@ -203,7 +211,10 @@ def _decoy(first: _Call) -> list[Node]:
 
 
 def _save_what_leaves(graph: Graph, checkpoint: set[Node], tickets: set[Node]) -> None:
-    """Otherwise any later op's backward may start the recomputation, on some ranks only."""
+    """Mark the results that leave a checkpoint as saved.
+
+    Otherwise any later op's backward may start the recomputation, on some ranks only.
+    """
     outside = [n for n in graph.nodes if n not in checkpoint and not _in_backward(n)]
     used = (_base(n) for user in outside if _base(user) is user for n in user.all_input_nodes)
     for node in dict.fromkeys(node for node in used if node in checkpoint):

@@ -15,7 +15,10 @@ from seqfuse.core.tensors import is_dtensor
 
 
 def fit_int64(name: str, values: Sequence[int]) -> None:
-    """An op's schema holds no more. The compiler's symbolic sizes do fit, and get no guard."""
+    """Raise unless `values` fit an op's schema.
+
+    The compiler's symbolic sizes do fit, and get no guard.
+    """
     if not torch.compiler.is_compiling() and any(not -(2**62) <= n < 2**63 for n in values):
         raise ValueError(f"{name} must lie between -2**62 and 2**63 - 1, got {list(values)}")
 
@@ -25,7 +28,7 @@ def is_int(value: object) -> bool:
 
 
 def frozen(values: Sequence[int] | None) -> tuple[int, ...] | None:
-    """A copy for backward, which the caller cannot change in the meantime."""
+    """`values` as a tuple of ints, which the caller cannot change before backward reads it."""
     if values is None:
         return None
     return tuple(n if isinstance(n, (int, torch.SymInt)) else int(n) for n in values)
@@ -62,7 +65,7 @@ def number(name: str, value: float, low: float = -math.inf, high: float = math.i
 
 
 def tensor(name: str, value: Tensor, like: Tensor | None = None, same_dtype: bool = True) -> None:
-    """A floating-point tensor, with the device and dtype of `like`."""
+    """Raise unless `value` is a dense floating-point tensor with the device and dtype of `like`."""
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if is_dtensor(value):

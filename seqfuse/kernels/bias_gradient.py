@@ -98,7 +98,7 @@ def bias_gradient(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """`SUMMED` says for sample, head and query whether the bias is broadcast."""
+    """Add to one tile of `dbias`. `SUMMED` says for sample, head and query if it is broadcast."""
     total = zeros(BLOCK_M, BLOCK_N)
     for visit in tl.range(0, visits):
         sample, head, query, key = place(

@@ -44,7 +44,10 @@ from seqfuse.layout.spec import Spec
 
 @device
 def own_tile(packing: Packing, counter: tl.tensor, BLOCK_M: tl.constexpr) -> Packed:
-    """Worked out anew for each stage: kept, its addresses, masks and columns would spill."""
+    """This program's tile of groups.
+
+    It is worked out anew for each stage: kept, its addresses, masks and columns would spill.
+    """
     tile = packed_groups(packing, tl.program_id(0), hidden_zero(counter), BLOCK_M)
     return Packed(tile.tokens, tile.size, tile.index, tile.entry, as_columns(tl.arange(0, BLOCK_M)))
 

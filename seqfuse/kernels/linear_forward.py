@@ -31,7 +31,10 @@ def linear_forward(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """Feature f goes to channel `f % PIECE` of piece `f // PIECE`, the first axis of `out`."""
+    """Project one tile of rows to one tile of features.
+
+    Feature f goes to channel `f % PIECE` of piece `f // PIECE`, the first axis of `out`.
+    """
     across = blocks(layer.OUTPUTS, BLOCK_N)  # neighbours share their rows, and so the L2 cache
     row = tl.program_id(0) // across * BLOCK_M + tl.arange(0, BLOCK_M)
     feature = (tl.program_id(0) % across * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]

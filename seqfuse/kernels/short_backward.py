@@ -54,8 +54,10 @@ def transformed_as_accumulators(
     tokens: Tokens,
     shape: HeadShape,
 ) -> Head:
-    """`transformed`, in the layout that the gradients will have, so that one load of the angles
-    serves both directions."""
+    """`transformed`, in the layout that the gradients will have.
+
+    One load of the angles then serves both directions.
+    """
     if qk_transform.rope is not None or weight is not None:
         x = as_accumulators(raw, shape)
         raw = transformed(x, weight, angles, qk_transform, tokens, shape, raw[0].dtype, True)
@@ -104,7 +106,10 @@ def short_backward(
     PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr,
 ) -> None:
-    """The whole softmax is at hand, so neither the output nor the log-sum-exp is read."""
+    """Fill dQ, dK and dV for one head of one tile.
+
+    The whole softmax is at hand, so neither the output nor the log-sum-exp is read.
+    """
     head, number = tl.program_id(0) % heads, tl.program_id(0) // heads
     # Each stage finds its tokens anew: kept from the last one, their addresses would spill.
     tile = packed_groups(packing, number, 0, BLOCK_M)

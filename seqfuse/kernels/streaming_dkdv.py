@@ -81,7 +81,10 @@ def streaming_dkdv(
     BLOCK_N: tl.constexpr,
     BLOCK_M: tl.constexpr,
 ) -> None:
-    """The queries are cut into `splits` ranges; dK and dV have that many heads per key head."""
+    """Fill dK and dV for one tile of keys.
+
+    The queries are cut into `splits` ranges; dK and dV have that many heads per key head.
+    """
     slots = heads // Q_PER_KV * splits
     sample, group, slot, tile = locate(tl.program_id(0), groups, slots, longest_k, BLOCK_N)
     keys = find_group(k_tables, sample, group, longest_k)
@@ -172,7 +175,10 @@ def launch(
 
 
 def _splits(programs: int, queries: int, keys: int, processors: int) -> int:
-    """Cross attention has too few tiles of keys to fill a GPU, so its queries are shared out."""
+    """Among how many programs the queries of a tile of keys are shared out.
+
+    Cross attention has too few tiles of keys to fill a GPU, so its queries are shared out.
+    """
     if programs == 0:
         return 1
     worthwhile = queries // max(QUERIES_PER_SPLIT, 2 * keys)

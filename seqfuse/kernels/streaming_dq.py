@@ -90,7 +90,9 @@ def streaming_dq(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Also fills `stats`, in the order of the row table, so that later kernels read it densely.
+    """Fill dQ for one tile of queries, and their `stats`.
+
+    Those are in the order of the row table, so that later kernels read them densely.
 
     Beside a bias of -1e9 or scores of 1e4, the log-sum-exp has lost digits to rounding. With
     `RESCALED` the weights are summed again, and rescaled. So is delta, free of the output's

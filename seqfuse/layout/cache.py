@@ -103,7 +103,7 @@ class Cache:
             return value
 
     def forget_prepared_calls(self) -> None:
-        """For when something that they were prepared from has changed, such as the tuning file."""
+        """Drop them, since something that they were prepared from has changed."""
         with self._lock:
             for entry in [entry for entry in self._by_age if entry.holds is not None]:
                 self._remove(entry)

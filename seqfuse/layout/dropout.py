@@ -20,7 +20,7 @@ def new_seed(device: torch.device) -> Tensor:
 
 
 def threshold(p: float) -> int:
-    """An element is kept if its `RANDOM_BITS` bits reach this."""
+    """The least value of an element's `RANDOM_BITS` bits at which it is kept."""
     return round(p * 2**RANDOM_BITS)
 
 

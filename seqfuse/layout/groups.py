@@ -60,8 +60,10 @@ class Members:
         return self.sizes.nbytes + self.group.nbytes + self.entry.nbytes
 
     def among(self, rows: Tensor, device: torch.device) -> tuple[Groups, Tensor]:
-        """For memory that holds only `rows`, which are whole groups: its table, and the entry
-        that each entry of it has in the table of all rows."""
+        """The groups for memory that holds only `rows`, which must be whole groups.
+
+        Also returns, for each entry of their row table, its entry in the table of all rows.
+        """
         entries, table = self.entry[rows].sort()
         sizes = self.group[rows[table]].unique_consecutive(return_counts=True)[1]
         runs = runs_of(sizes)

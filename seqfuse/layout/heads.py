@@ -4,7 +4,10 @@ from typing import NamedTuple
 
 
 class HeadLayout(NamedTuple):
-    """With fewer key heads than query heads (GQA), query head h reads key head `h // q_per_kv`."""
+    """The heads of q, those of k and v, and their size.
+
+    With fewer key heads than query heads (GQA), query head h reads key head `h // q_per_kv`.
+    """
 
     heads: int
     key_heads: int

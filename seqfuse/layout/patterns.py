@@ -100,7 +100,7 @@ class Windows:
         return Walk(groups, keys, self.causal)
 
     def _groups(self, grid: Grid, ordered: bool, device: torch.device) -> Groups:
-        """Unless the tokens must be `ordered`, one group of all of them needs no row table.
+        """The groups of `grid`. Unless they must be `ordered`, a single one needs no row table.
 
         It is walked in whatever order the shards arrive. RoPE has a table of its own.
         """

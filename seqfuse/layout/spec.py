@@ -100,7 +100,7 @@ class KeyRanges:
 
 @dataclass(frozen=True, eq=False)
 class Dropout:
-    """The mask is a function of `seed` and the global sample, head, query and key."""
+    """Dropout whose mask is a function of `seed` and the global sample, head, query and key."""
 
     p: float
     seed: Tensor  # int32 [2]

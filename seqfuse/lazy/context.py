@@ -67,7 +67,10 @@ class LazyInitContext:
 
 
 def materialize_tensors(tensors: Sequence[Tensor | None]) -> None:
-    """Those that share memory go on sharing it. Only one memory's temporaries exist at a time."""
+    """Give lazy tensors their data, in place.
+
+    Those that share memory go on sharing it. Only one memory's temporaries exist at a time.
+    """
     by_memory: defaultdict[int, list[LazyTensor]] = defaultdict(list)
     for tensor in dict.fromkeys(found(LazyTensor, tensors)):
         by_memory[id(tensor.value.writes)].append(tensor)
@@ -88,7 +91,10 @@ def really() -> Iterator[None]:
 
 
 class LazyTensor(Tensor):
-    """Has a shape, a dtype and a device. Reading its values computes them on the side."""
+    """A tensor with a shape, a dtype and a device, but no data.
+
+    Reading its values computes them on the side.
+    """
 
     value: Value
 
@@ -114,7 +120,10 @@ class LazyTensor(Tensor):
 
     @data.setter
     def data(self, other: Tensor) -> None:
-        """`Module.to` assigns here, and torch would copy only the shape, dtype and device."""
+        """Make this tensor stand for the values of `other`.
+
+        `Module.to` assigns here, and torch would copy only the shape, dtype and device.
+        """
         with really():
             lazy = other if isinstance(other, LazyTensor) else _record(_ALIAS, [other], {})
         _set_data(self, lazy)
@@ -167,7 +176,10 @@ class _Recording(TorchDispatchMode):
 
 
 class _RealStaysReal(TorchFunctionMode):
-    """`real.data = lazy` would leave a tensor without storage, so that value is computed."""
+    """Keeps real tensors real when a lazy one is assigned to them.
+
+    `real.data = lazy` would leave a tensor without storage, so that value is computed.
+    """
 
     def __torch_function__(
         self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -272,7 +284,11 @@ def _written(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list
 
 
 def _become(lazy: Any, real: Tensor) -> None:
-    """`torch.utils.swap_tensors`, which refuses a tensor that has views or weak references."""
+    """Turn a lazy tensor into a real one, keeping the Python object.
+
+    `torch.utils.swap_tensors` would do that, but refuses a tensor that has views or weak
+    references.
+    """
     parameter = isinstance(lazy, nn.Parameter)
     husk: Any = real.detach().requires_grad_(lazy.requires_grad and lazy.is_leaf)
     husk.__class__, husk.value = LazyTensor, vars(lazy).pop("value")  # its views' new base

@@ -73,7 +73,7 @@ def compute(values: Sequence[Value]) -> list[Tensor]:
 
 
 def draw_seed(generator: torch.Generator | None = None) -> int:
-    """Advances the generator by the same amount on every rank."""
+    """A seed from torch's generator, which advances by the same amount on every rank."""
     device = "cpu" if generator is None else generator.device
     return int(torch.randint(2**62, (), generator=generator, device=device))
 

@@ -16,7 +16,7 @@ from seqfuse.layout.rope import Rope
 
 
 def tokens(name: str, x: Tensor, width: int | None = None) -> None:
-    """`[B, *grid, C]`."""
+    """Raise unless `x` is `[B, *grid, C]`, with `width` channels if that is given."""
     tensor(name, x)
     if x.dim() < 3 or (x.shape[-1] == 0 if width is None else x.shape[-1] != width):
         raise ValueError(f"{name} must be [B, *grid, {width or 'C'}], got shape {tuple(x.shape)}")
@@ -59,7 +59,7 @@ def layer(name: str, weight: Tensor, bias: Tensor | None, inputs: int, like: Ten
 
 
 def window(size: Sequence[int] | None, shift: Sequence[int] | None, axes: int | None) -> None:
-    """`axes` is None while the grid is not known yet."""
+    """Check `window` and `shift`. `axes` is None while the grid is not known yet."""
     if size is None:
         if shift is not None:
             raise ValueError(f"shift {shift} needs a window")
@@ -153,7 +153,10 @@ def sharding(
     grid: Sequence[int],
     replicated: int = 0,
 ) -> str | None:
-    """The name of the group to exchange with; None for one device, or a group of one."""
+    """Check `parallel` and `shard_sizes`, and return the name of the group to exchange with.
+
+    It is None for one device, and for a group of one.
+    """
     parallel_type(parallel)
     if parallel is None:
         if shard_sizes is not None:

@@ -66,7 +66,7 @@ class AttentionBlock(AttentionOp):
         grads: list[Gradient] = [None] * len(OPERANDS)
 
         def layer(weight: int, rows: Tensor, dy: Tensor) -> None:
-            """A long reduction into a small result, so torch's matmul on every backend."""
+            """Fill in a layer's gradients, by torch's matmul, which does long reductions best."""
             both: list[Any] = [(weight_gradient, rows, dy), (bias_gradient, dy)]
             for index, (gradient, *tensors) in enumerate(both, weight):
                 if saved.later and saved.later[index]:

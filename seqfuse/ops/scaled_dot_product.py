@@ -157,7 +157,10 @@ def _leading_axes(q: Tensor, k: Tensor, v: Tensor, gqa: bool) -> tuple[list[int]
 
 
 def _surely(condition: bool) -> bool:
-    """False if it depends on data that the compiler cannot see, as the length of `x[keep]` does."""
+    """Whether `condition` is known to hold.
+
+    It is not if it depends on data that the compiler cannot see, as the length of `x[keep]` does.
+    """
     if not torch.compiler.is_compiling():
         return condition
     from torch.fx.experimental.symbolic_shapes import guard_or_false
@@ -166,7 +169,10 @@ def _surely(condition: bool) -> bool:
 
 
 def _broadcasts(size: int, wanted: int) -> bool:
-    """A size that depends on data is taken to match, and the compiled program checks that."""
+    """Whether `size` is 1 or `wanted`.
+
+    A size that depends on data is taken to match, and the compiled program checks that.
+    """
     if _surely(size == 1):
         return True
     if _surely(size != wanted):
@@ -202,7 +208,10 @@ def _check_mask(mask: Tensor, scores: Sequence[int], query: Tensor) -> None:
 
 
 def _as_bias(mask: Tensor, batch: Sequence[int]) -> Tensor:
-    """`[B or 1, heads or 1, L or 1, S or 1]`. A copy only if it spans some batch axes, not all."""
+    """`mask` as `[B or 1, heads or 1, L or 1, S or 1]`.
+
+    It is a copy only if it spans some of the batch axes, but not all.
+    """
     mask = mask[(None,) * (len(batch) + 3 - mask.dim())]
     if len(batch) == 1:
         return mask

@@ -37,8 +37,11 @@ def _draw_and_mark(like: Tensor) -> Tensor:
 
 
 def _policy(node: torch.fx.Node) -> CheckpointPolicy:
-    """A budget of 0 keeps nothing, however it is marked. A random node that is marked to be
-    computed again, though, gets the generator's earlier state."""
+    """Whether the seed's node is saved for backward, or drawn again.
+
+    A budget of 0 keeps nothing, however it is marked. A random node that is marked to be computed
+    again, though, gets the generator's earlier state.
+    """
     keeps = memory_budget(node) > 0 or not has_backward(node.graph)
     return CheckpointPolicy.MUST_SAVE if keeps else CheckpointPolicy.MUST_RECOMPUTE
 

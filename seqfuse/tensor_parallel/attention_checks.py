@@ -26,7 +26,10 @@ def diffusers_classes() -> Classes:
 
 
 def supported(module: Any, kinds: Classes) -> Any:
-    """Checked on each call too, since adapters and processors can be set at any time."""
+    """Raise unless the module is one that `TensorParallelAttention` computes exactly.
+
+    It is checked on each call too, since adapters and processors can be set at any time.
+    """
     if getattr(type(module), "forward", None) is not kinds.attention.forward:
         raise TypeError(
             "module must be a diffusers.models.attention_processor.Attention with that class's "
@@ -70,7 +73,7 @@ def _dropped_hook(module: Any) -> str | None:
 
 
 def head_size(module: Any) -> int:
-    """Of a module that is about to be sharded, whose heads must be independent."""
+    """The head size of a module that is about to be sharded. Raises unless it can be."""
     if getattr(module, "seqfuse_sharded", False):
         raise ValueError("module is already sharded: wrap it only once")
     size = checks.head_size("the width of to_q", module.to_q.out_features, module.heads)

@@ -61,7 +61,7 @@ class CollectiveMatmul:
     def gather_matmul(
         self, x: Tensor, layer: Affine, rows: Sequence[int], whole: Tensor | None, y: Tensor
     ) -> None:
-        """`y` gets the layer's result on every rank's `x`, and `whole`, if given, those."""
+        """Fill `y` with the layer's result on all ranks' `x`, and `whole`, if given, with x."""
         shards, shape = _ranges(rows), (x.shape[0], sum(rows), x.shape[2])
         own, count = shards[self.rank], self._pieces(math.prod(shape) * x.itemsize, max(rows))
 
@@ -202,7 +202,7 @@ class _Parcels:
         self.parts = [part.view(outer, n, features) for part, n in pairs]
 
     def stacked(self) -> Tensor:
-        """Parts of one size, along a new first axis."""
+        """The parts, which must have one size, along a new first axis."""
         return self.flat.view(len(self.parts), *self.parts[0].shape)
 
     def fill(self, part: Tensor) -> None:

@@ -47,7 +47,9 @@ class Source(NamedTuple):
 
 
 class LinearBase(nn.Module):
-    """`weight` and `bias` are this rank's. `state_dict` is a collective, and gives whole ones.
+    """A linear layer whose parameters may be sharded.
+
+    `weight` and `bias` are this rank's. `state_dict` is a collective, and gives whole ones.
 
     Set `defer_weight_grad` to leave the weight's gradient to `WeightGradStore`.
     """
@@ -120,7 +122,7 @@ class LinearBase(nn.Module):
                 of_bias(self.bias, fan_in=self.in_features)
 
     def _checked(self, x: Tensor, features: int) -> tuple[Tensor, Tensor]:
-        """`x` and the weight, as autocast has them."""
+        """`x` and the weight, checked and cast as autocast would."""
         x, weight = autocast(x), autocast(self.weight)
         checks.tensor("x", x)
         checks.tensor("weight", weight, x)
@@ -142,7 +144,10 @@ class LinearBase(nn.Module):
         return f"{sizes}, bias={self.bias is not None}"
 
     def _mark(self) -> None:
-        """Copying, moving and loading may replace a parameter by one without its attributes."""
+        """Note on each parameter how it is sharded.
+
+        Copying, moving and loading may replace a parameter by one without its attributes.
+        """
         for name, sharding in self._shardings.items():
             mark(self._parameters.get(name), sharding)
 

@@ -215,7 +215,10 @@ def _backward(ctx: Any, dy: Tensor | None, _: Tensor | None) -> tuple[Tensor | N
 
 
 class _Function(torch.autograd.Function):
-    """The last argument holds the deferred parameter, in a list to keep it from autograd."""
+    """The linear op's backward, for eager calls.
+
+    The last argument holds the deferred parameter, in a list to keep it from autograd.
+    """
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:

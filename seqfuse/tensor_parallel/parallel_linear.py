@@ -107,8 +107,11 @@ class ParallelLinear(LinearBase):
         return LinearPlan(collective, self.group_name, dim, sizes, self.chunks, self.ring, verify)
 
     def _peers(self, exchanges: bool, shard_sizes: Sequence[int] | None) -> str | None:
-        """The group, if it awaits this rank in an exchange. A layer that `exchanges` nothing, and
-        is not told its sizes, has its settings compared on its first call."""
+        """The group, if its ranks will wait for this one in an exchange; otherwise None.
+
+        A layer that `exchanges` nothing, and is not told its sizes, has its settings compared on
+        its first call.
+        """
         if len(self.feature_sizes) == 1:
             return None
         if not exchanges and shard_sizes is None and not self.weight.is_meta:

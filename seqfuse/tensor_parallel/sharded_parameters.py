@@ -34,7 +34,7 @@ class Sharding(NamedTuple):
         return own_shard(whole.detach(), *self)
 
     def join(self, shard: Tensor) -> Tensor:
-        """A collective."""
+        """The whole tensor, from every rank's `shard`. All ranks must call it."""
         return all_gather(shard.detach(), *self)
 
 

@@ -27,7 +27,7 @@ class Error(NamedTuple):
 
     @property
     def share(self) -> float:
-        """Of the limit; the rule holds up to 1."""
+        """The error as a share of its limit. The rule holds up to 1."""
         share = self.ours / self.limit
         return math.inf if math.isnan(share) else share
 
@@ -49,7 +49,7 @@ def evaluate(
 
 
 def cotangent(like: Tensor) -> Tensor:
-    """The same values in every dtype."""
+    """A seeded random gradient for an output, with the same values in every dtype."""
     generator = torch.Generator(like.device).manual_seed(1)
     values = torch.randn(like.shape, generator=generator, device=like.device)
     return ((values * 32).round() / 32).to(like.dtype)

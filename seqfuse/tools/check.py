@@ -132,7 +132,7 @@ def _sharded(x: Tensor, strategy: str, **arguments: Any) -> Tensor:
 
 
 def _join_ranks() -> torch.device:
-    """Under torchrun, NCCL if each rank has a GPU of its own, and otherwise gloo."""
+    """Join torchrun's ranks: over NCCL if each has a GPU of its own, and otherwise over gloo."""
     gpus, device = torch.cuda.device_count(), torch.device("cpu")
     if gpus:
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)

@@ -25,7 +25,7 @@ COLUMNS = (
 def sharded_grid(
     shape: tuple[int, ...], axis: int, ranks: int, sizes: tuple[int, ...] | None
 ) -> Grid:
-    """`axis` counts from 1, as `SequenceParallel.dim` does."""
+    """The grid with its shards. `axis` counts from 1, as `SequenceParallel.dim` does."""
     if not 1 <= axis <= len(shape):
         raise ValueError(f"--axis must be a grid axis, from 1 to {len(shape)}, got {axis}")
     if math.prod(shape) > MOST_TOKENS or ranks > MOST_RANKS:

@@ -66,10 +66,10 @@ def attention(
     softcap: float | None = None,
     dropped: Tensor | None = None,
 ) -> Any:
-    """`dropped` is `[B, heads, Lq, Lk]`, and multiplies the weights."""
-    shape, sharing = q.shape, q.shape[-2] // k.shape[-2]
+    """`seqfuse.attention` by the formula. `dropped[B, heads, Lq, Lk]` multiplies the weights."""
+    shape, q_per_kv = q.shape, q.shape[-2] // k.shape[-2]
     q, k, v = (t.flatten(1, -3).transpose(1, 2) for t in (rotate(q, rope), rotate(k, rope), v))
-    k, v = k.repeat_interleave(sharing, 1), v.repeat_interleave(sharing, 1)
+    k, v = k.repeat_interleave(q_per_kv, 1), v.repeat_interleave(q_per_kv, 1)
     scores = wide(q @ k.mT * (shape[-1] ** -0.5 if scale is None else scale))
     scores = scores if softcap is None else softcap * torch.tanh(scores / softcap)
     allowed = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device)

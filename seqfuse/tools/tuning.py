@@ -155,7 +155,7 @@ def tune(
 
 
 def replicas_of(step: Callable[[], object]) -> list[Replica]:
-    """One for each kind of attention call that `step` makes."""
+    """A replica for each kind of attention call that `step` makes."""
     replicas: dict[Layer, Replica] = {}
 
     def observe(like: Tensor, seen: Call, options: Options) -> None:

@@ -224,7 +224,10 @@ def _note(
     results: Sequence[Tensor | None],
     cotangents: Sequence[Tensor | None],
 ) -> None:
-    """Runs after `join.node` in B. Most custom Functions compute every gradient, asked or not."""
+    """Keep what `join.node` received and gave in B.
+
+    Most custom Functions compute every gradient, whether it was asked for or not.
+    """
     for edge, result in zip(join.node.next_functions, results, strict=True):
         if edge in join.edges and result is not None:
             ready[edge] = ready[edge] + result if edge in ready else result
@@ -283,5 +286,8 @@ def _freed(_: None) -> NoReturn:
 
 
 def _latest_first(nodes: Iterable[Node]) -> list[Node]:
-    """Backward's own order, which puts collectives in one order on ranks whose graphs differ."""
+    """The nodes in backward's own order.
+
+    That puts collectives in one order on ranks whose graphs differ.
+    """
     return sorted(nodes, key=creation_number, reverse=True)

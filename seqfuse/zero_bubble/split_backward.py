@@ -47,7 +47,10 @@ class _LeftOver:
         self._versions = _versions(cotangents), [_versions([g]) for g in gradients]
 
     def serves(self, cotangents: Sequence[Tensor | None], now: list[bool]) -> bool:
-        """Decided by identity, never by value, so that every rank decides alike."""
+        """Whether this holds what a pass over `cotangents` wants `now`.
+
+        It is decided by identity, never by value, so that every rank decides alike.
+        """
         wanted = [i for i, want in enumerate(now) if want]
         return (
             all(a is b for a, b in zip(cotangents, self.cotangents, strict=True))

@@ -131,7 +131,7 @@ def test_grid_limit_of_our_kernels(samples, heads):
 @pytest.mark.parametrize("backend", ["torch", pytest.param("flash", marks=pytest.mark.slow)])
 def test_grid_limit_with_70_000_groups(backend, monkeypatch):
     """PyTorch's and flash-attn's kernels put the groups of a call on an axis that is limited."""
-    monkeypatch.setattr("seqfuse.ops.backends.pytorch.backend.SLAB_ON_CPU", 1 << 26)
+    monkeypatch.setattr("seqfuse.ops.backends.pytorch.core.BATCH_ON_CPU", 1 << 26)
     tensors = Case((70_000, 2), 1, 1, 8, HALF).qkv()
     with mock.patch.object(sdpa, "kernel_for", wraps=sdpa.kernel_for) as asked:
         with seqfuse.use_backend(backend):

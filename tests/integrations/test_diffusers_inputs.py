@@ -263,7 +263,7 @@ def test_the_fingerprint_tells_every_order_and_sign_apart():
     variants += [values * values.new_tensor(s) for s in itertools.product((2, -2), repeat=5)]
     prints = [packing.fingerprint(packing.pack([variant])) for variant in variants]
     assert len(set(prints)) == len(variants)
-    with mock.patch.object(packing, "SLAB", 2):
+    with mock.patch.object(packing, "WORDS_AT_ONCE", 2):
         assert [packing.fingerprint(packing.pack([variant])) for variant in variants] == prints
 
 

@@ -112,6 +112,6 @@ class TokenBuffers:
         ]
 
     def _apart(self, chunk: int) -> Tensor | None:
-        """The owner's message, if it is not the held chunk itself."""
+        """The owner's message buffer for a chunk, or None if that is the held chunk itself."""
         message = self._sides[chunk][1].transpose(0, 1)
         return None if message.is_contiguous() else message

@@ -41,7 +41,7 @@ def heads_on_rank(heads: int, rank: int, ranks: int) -> int:
 
 
 def assign_heads(heads: int, ranks: int, chunks: int) -> tuple[Chunk, ...]:
-    """Deal the heads out in rounds of one per rank, and cut the rounds into at most `chunks`."""
+    """At most `chunks` chunks of heads, cut from rounds in which each rank gets one head."""
     rounds = (heads + ranks - 1) // ranks
     chunks = min(chunks, rounds)
     cuts = [min(heads, rounds * chunk // chunks * ranks) for chunk in range(chunks + 1)]

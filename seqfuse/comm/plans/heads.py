@@ -122,7 +122,7 @@ class HeadsPlan:
 
 
 def _saved_sizes(layout: HeadLayout, queries: int, keys: int, projected: int | None) -> SavedSizes:
-    """A rank keeps its heads of q, k, v and the output, and the log-sum-exp.
+    """What a rank keeps: its heads of q, k, v and the output, and the log-sum-exp.
 
     A layer keeps q, k and v packed, and also the output of its own `projected` tokens. `queries`
     and `keys` count the tokens once for each key head.

@@ -28,7 +28,7 @@ class RingPlan(HeadsPlan):
 
     @staticmethod
     def candidates(geometry: Geometry) -> list[str]:
-        """None if the heads divide: a ring sends twice as much in backward, and rounds more."""
+        """The rings, unless the heads divide: a ring sends twice as much in backward."""
         return rings(geometry) if geometry.key_heads % geometry.ranks else []
 
     @staticmethod

@@ -122,7 +122,7 @@ def ring_segments(geometry: Geometry, degree: int) -> RingSegments:
 
 
 def _as_sharded(grid: Grid, degree: int) -> Pieces:
-    """A ring rank's piece is what its ranks hold, so no token leaves its Ulysses group."""
+    """Pieces that are what each Ulysses group holds already, so that no token leaves it."""
     assignment = TokenAssignment.of(grid, sources(grid) // (len(grid.shards) // degree), degree)
     sizes = assignment.counts.sum(0).tolist()
     segments = tuple(

@@ -26,7 +26,7 @@ SLACK = 1.03
 
 @dataclass(frozen=True, eq=False)
 class WindowsPlan:
-    """An assignment's target is `chunk · ranks + owner`."""
+    """The owner and the chunk of every token. An assignment's target is `chunk · ranks + owner`."""
 
     features: ClassVar[frozenset[str]] = frozenset(
         {"window", "causal", "bias", "key_lengths", "dropout_p", "qk_norm", "rope"}
@@ -82,7 +82,7 @@ class WindowsPlan:
 
     @staticmethod
     def candidates(geometry: Geometry) -> list[str]:
-        """None if there is only one group, since one rank would do all the work."""
+        """`windows`, unless there is only one group: one rank would do all the work."""
         several = geometry.pattern.grouped and len(geometry.members(geometry.grid).sizes) > 1
         return ["windows"] if several else []
 
@@ -116,7 +116,7 @@ class WindowsPlan:
         return Work(flops, len(self.travels), overlap=True)
 
     def saved_sizes(self, rank: int, training: bool) -> SavedSizes:
-        """An owner keeps q, k, v and the output; or x, and in training output and QKV."""
+        """What an owner keeps: q, k, v and the output; or x, and in training output and QKV."""
         geometry = self.geometry
         queries, keys = (geometry.samples * side[rank] for side in self._held)
         q = queries * geometry.heads * geometry.head_dim
@@ -162,7 +162,7 @@ def _cuts(before: Sequence[float], natural: Sequence[int]) -> list[int]:
     end = len(before) - 1
 
     def earliest(most: float) -> list[int]:
-        """If every later rank takes up to `most`."""
+        """The earliest that each cut can lie, if every later rank takes work up to `most`."""
         cuts = [end]
         for _ in range(len(natural) + 1):
             cuts.append(bisect.bisect_left(before, before[cuts[-1]] - most))

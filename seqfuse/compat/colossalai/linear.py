@@ -179,7 +179,10 @@ class Linear1D_Row(_Linear1D, RowParallelLinear):
         self._sum_returned_bias()
 
     def _sum_returned_bias(self) -> None:
-        """The caller adds it to a shard of the sequence, so its gradient would be partial."""
+        """Have the gradient of a bias that `skip_bias_add` returns summed over the ranks.
+
+        The caller adds it to a shard of the sequence, so the gradient would otherwise be partial.
+        """
         if self.bias is not None:
             partial = self.skip_bias_add and self.sequence_dim is not None
             sum_gradient_over(self.bias, self.group_name if partial else None)

@@ -7,7 +7,9 @@ from seqfuse.core import checks
 
 
 class DistriConfig:
-    """With both options on, each half of the world is one `batch_group`; otherwise all of it is.
+    """Which ranks work together on one batch.
+
+    With both options on, each half of the world is one `batch_group`; otherwise all of it is.
 
     Every rank must construct it, after `torch.distributed.init_process_group`.
     """

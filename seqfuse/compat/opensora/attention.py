@@ -133,7 +133,7 @@ class Attention(nn.Module):
         return window, tuple(max(size, 0) // 2 for size in window) if self.shift_window else None
 
     def _check(self, x: Tensor, scale: float | None, frame: tuple[int, int] | None) -> int:
-        """Returns T, the number of tokens at each (h, w); 0 where the shard is empty."""
+        """Check `x`, and return T: the number of tokens at each (h, w), or 0 on an empty shard."""
         attention_checks.tokens("x", x, self.dim)
         axes = 1 if self.kernel_size is None else len(self.kernel_size)
         if x.dim() != axes + 2:

@@ -20,7 +20,7 @@ def get_sequence_parallel_group() -> Group:
 
 
 def current_parallel() -> SequenceParallel | None:
-    """None means that this is the only rank."""
+    """The registered sequence parallelism, or None if this is the only rank."""
     if _parallel is None and dist.is_initialized() and dist.get_world_size() > 1:
         raise ValueError(
             "the sequence-parallel group is not set: call set_sequence_parallel_group(group) first"

@@ -26,14 +26,20 @@ class MultiHeadCrossAttention(CrossAttention):
     def forward(
         self, x: Tensor, cond: Tensor, mask: Tensor | Sequence[int] | None = None
     ) -> Tensor:
-        """`mask` holds each sample's number of rows in `cond`, which is packed or `[B, L, C]`."""
+        """Attend from `x` to `cond`, and return a tensor shaped like `x`.
+
+        `mask` holds each sample's number of rows in `cond`, which is packed or `[B, L, C]`.
+        """
         dropout = self.attn_drop.p if self.attn_drop.training else 0.0
         y: Tensor = self.proj_drop(self.attend(x, cond, mask, dropout, ("cond", "mask")))
         return y
 
 
 class SeqParallelMultiHeadCrossAttention(MultiHeadCrossAttention):
-    """For a shard of x. Nothing travels in forward; `cond` gets its complete gradient."""
+    """Cross attention for a shard of x.
+
+    Nothing travels in forward, and `cond` gets its complete gradient.
+    """
 
     def forward(
         self, x: Tensor, cond: Tensor, mask: Tensor | Sequence[int] | None = None

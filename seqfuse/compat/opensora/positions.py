@@ -18,7 +18,10 @@ class Part(NamedTuple):
 
 
 class Positions(NamedTuple):
-    """Coordinate c of an axis counts as `(c + front) % size`: it restarts in each window."""
+    """The rotary position of every token of a grid.
+
+    Coordinate c of an axis counts as `(c + front) % size`: it restarts in each window.
+    """
 
     grid: tuple[int, ...]  # global
     sizes: tuple[int, ...]
@@ -72,7 +75,10 @@ class Positions(NamedTuple):
         return place / self.scale if part.scaled and self.scale is not None else place
 
     def _call(self, rope: Callable[..., Tensor], x: Tensor, part: Part, offset: int) -> Tensor:
-        """`rope` counts positions along axis -2, so the windows are laid out there, padded."""
+        """Rotate some channels by calling the user's `rope`.
+
+        `rope` counts positions along axis -2, so the windows are laid out there, padded.
+        """
         crops = []
         for axis in reversed(part.axes):
             size, length = self.sizes[axis], x.shape[1 + axis]
@@ -103,7 +109,10 @@ def positions(
     scale: float | None,
     head_dim: int,
 ) -> Positions:
-    """With `three_d`, the grid is (h, w, *t) and a head turns with t, then h and w over `scale`."""
+    """The `Positions` that Open-Sora gives the tokens of `grid`.
+
+    With `three_d`, the grid is (h, w, *t) and a head turns with t, then h and w over `scale`.
+    """
     whole = (-1,) * len(grid) if window is None else window
     sizes = tuple(max(n, 1) if size == -1 else size for n, size in zip(grid, whole, strict=True))
     axes = tuple(range(len(grid)))

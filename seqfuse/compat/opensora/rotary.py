@@ -67,7 +67,10 @@ def exact_frequencies(embedding: Any, device: torch.device) -> Tensor:
 
 
 class Revision:
-    """Equal for as long as a tensor is the same and unchanged: a cache key that needs no sync."""
+    """A cache key for a tensor, equal for as long as it is the same and unchanged.
+
+    Comparing two reads no values, so it needs no sync.
+    """
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = weakref.ref(tensor)

@@ -18,7 +18,10 @@ from seqfuse.layout.rope import Rope
 
 
 class CogVideoXProcessor:
-    """The layer passes on only the arguments that are named here, so `Shards` borrows a name."""
+    """The attention processor that runs CogVideoX's joint attention on a shard.
+
+    The layer passes on only the arguments that are named here, so `Shards` borrows a name.
+    """
 
     packed = False
 

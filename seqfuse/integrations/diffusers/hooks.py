@@ -28,7 +28,7 @@ REFUSED_ON_TEMPORAL_BLOCKS = {
 TEMPORAL_BLOCKS = "temporal_transformer_blocks."  # their sequences are whole on every rank
 
 
-def obstacle(name: str, module: nn.Module) -> str | None:
+def unsupported_feature(name: str, module: nn.Module) -> str | None:
     """The feature of diffusers, if any, that is enabled on `module` and is wrong on a shard."""
     if getattr(module, "_parallel_config", None) is not None:
         return REFUSED["ContextParallelSplitHook"]
@@ -49,7 +49,10 @@ def calibrate_over_all_tokens(model: nn.Module, group: str) -> None:
 
 
 def _calibration_step(hook: Any, group: str, state: Any, residual: Tensor) -> None:
-    """diffusers' step notes the mean of a ratio over this rank's tokens, or NaN without any."""
+    """Run one step of MagCache's calibration, and average its result over all ranks' tokens.
+
+    diffusers' step notes the mean of a ratio over this rank's tokens, or NaN without any.
+    """
     type(hook)._perform_calibration_step(hook, state, residual)
     tokens = residual.shape[:-1].numel()
     own = [state.calibration_ratios[-1] * tokens if tokens else 0.0, tokens]
@@ -58,7 +61,10 @@ def _calibration_step(hook: Any, group: str, state: Any, residual: Tensor) -> No
 
 
 def allow_layer_skipping(processors: Mapping[type, type]) -> None:
-    """`apply_layer_skip` looks processors up by class: list ours as the ones that they replace."""
+    """Register our processors with `apply_layer_skip`, as the ones that they replace.
+
+    It looks processors up by class.
+    """
     from diffusers.hooks._helpers import AttentionProcessorRegistry
 
     for theirs, ours in processors.items():

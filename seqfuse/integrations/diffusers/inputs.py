@@ -25,13 +25,16 @@ SAME_INPUT = "Every rank of the group must be given the same input: use one seed
 
 
 def unchecked() -> Tensor:
-    """The flag for `compared`. Were it a bool, setting it would compile the model a second time."""
+    """A new flag that tells `compared` that the inputs have not been compared yet.
+
+    It is a tensor, since setting a bool would compile the model a second time.
+    """
     with torch.inference_mode(False), really():
         return torch.zeros((), dtype=torch.bool, device="cpu")
 
 
 def compared(inputs: Inputs, checked: Tensor, group: str, settings: str) -> Inputs:
-    """`inputs`, unless the ranks hold different ones, or other `settings`.
+    """Return `inputs`, or raise if the ranks hold different ones or other `settings`.
 
     Until a call has passed and so set `checked`, every bit counts. After that, rounding does not.
     """
@@ -125,8 +128,10 @@ def _(
 def _broadcast(
     tensors: Sequence[Tensor], names: str, count: int, group: str, settings: str
 ) -> list[Tensor]:
-    """The first rank's copies of the first `count` tensors. The rest hold numbers, which may steer
-    Python code and so must be equal."""
+    """The first rank's copies of the first `count` tensors.
+
+    The rest hold numbers, which may steer Python code and so must be equal.
+    """
     order = names.split(" ")[:count]
     named = _sorted(names, tensors)
     sent = {name: tensor for name, tensor in named.items() if name in order}
@@ -145,7 +150,7 @@ def _(tensors: Sequence[Tensor], names: str, count: int, group: str, settings: s
 
 
 def _sorted(names: str, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
-    """In one order on all ranks, however each has filled its dicts."""
+    """The tensors by name, in one order on all ranks, however each has filled its dicts."""
     return dict(sorted(zip(names.split(" "), tensors, strict=True), key=lambda item: item[0]))
 
 

@@ -46,7 +46,10 @@ def shard(model: Any, parallel: SequenceParallel, inputs: Inputs) -> Parts:
     shards = Shards((height // patch) * (width // patch), parallel)
 
     def embed(frames: Tensor) -> Tensor:
-        """Latte cannot reshape an empty shard, so that gets one patch of filler."""
+        """Embed this rank's patches.
+
+        Latte cannot reshape an empty shard, so that gets one patch of filler.
+        """
         own = shards.own(model.pos_embed(frames))
         return own if shards.size else nn.functional.pad(own, (0, 0, 0, 1))
 

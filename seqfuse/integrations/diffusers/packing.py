@@ -10,12 +10,15 @@ from seqfuse.comm.group import rank_and_size
 from seqfuse.layout.shards import chunk_sizes
 
 ALIGNMENT = 16  # the bytes of the widest dtype
-SLAB = 2**22  # words that are hashed at once, which bounds the temporaries
+WORDS_AT_ONCE = 2**22  # words that are hashed at once, which bounds the temporaries
 STEP, MULTIPLIER = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D  # odd, so products lose no bit
 
 
 def pack(tensors: Sequence[Tensor]) -> Tensor:
-    """On the tensors' accelerator, if any lies on one: the group may take no CPU tensors."""
+    """The bytes of all `tensors`, one after another.
+
+    They lie on the tensors' accelerator, if any has one, since the group may take no CPU tensors.
+    """
     device = next((t.device for t in tensors if not t.is_cpu), tensors[0].device)
     packed = torch.zeros(sum(map(_padded_bytes, tensors)), dtype=torch.uint8, device=device)
     for place, tensor in zip(unpack(packed, tensors), tensors, strict=True):
@@ -36,8 +39,8 @@ def fingerprint(packed: Tensor) -> int:
     is the same in any order and on any device.
     """
     total = packed.new_zeros((), dtype=torch.int64)
-    for number, words in enumerate(packed.view(torch.int64).split(SLAB)):
-        start = number * SLAB
+    for number, words in enumerate(packed.view(torch.int64).split(WORDS_AT_ONCE)):
+        start = number * WORDS_AT_ONCE
         hashes = torch.arange(start, start + len(words), device=packed.device).mul_(STEP)
         hashes += words
         for _ in range(3):
@@ -48,7 +51,10 @@ def fingerprint(packed: Tensor) -> int:
 
 
 def from_first_rank(packed: Tensor, group: str) -> Tensor:
-    """A broadcast as a scatter and a gather, so that the first rank sends no byte P times."""
+    """The first rank's bytes, on every rank.
+
+    They are scattered and then gathered, so that the first rank sends no byte P times.
+    """
     rank, ranks = rank_and_size(group)
     sizes, nothing = chunk_sizes(len(packed), ranks), [0] * ranks
     sent, counts = (packed, sizes) if rank == 0 else (packed[:0], nothing)

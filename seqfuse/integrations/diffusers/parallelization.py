@@ -101,7 +101,10 @@ def _forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _settings(setup: _Setup, inputs: Inputs) -> str:
-    """What else the ranks must share. The layers are told their sizes, so they compare nothing."""
+    """The settings that the ranks must share, besides the inputs.
+
+    The layers are told their sizes, so they compare nothing themselves.
+    """
     kind, parallel = inputs[whole.first_tensor(inputs)].device.type, setup.parallel
     autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
     return (
@@ -119,11 +122,17 @@ class _BoundForward(functools.partial[Any]):
 
     @property
     def __func__(self) -> Callable[..., Any]:
-        """A property, or the hooks that wrap this would copy it, and accelerate would drop them."""
+        """The unbound function, as a real method has it.
+
+        It is a property, or the hooks that wrap this would copy it, and accelerate would drop them.
+        """
         return _unbound_forward(self.args[0]._seqfuse.adapter.model)
 
     def __eq__(self, other: object) -> bool:
-        """accelerate puts this back only if it finds something equal among its wrappers."""
+        """Whether `other` is this forward.
+
+        accelerate puts a forward back only if it finds an equal one among its wrappers.
+        """
         return other is self or other is self.__func__
 
     __hash__ = object.__hash__
@@ -179,7 +188,7 @@ def _transformers(model: Any) -> list[Any]:
 
 
 def _accepted(model: nn.Module) -> tuple[Adapter, Replacements]:
-    """What makes `model` parallel. Raises if nothing can, and changes nothing."""
+    """The adapter that makes `model` parallel. Raises if there is none, and changes nothing."""
     adapter = _adapter_for(model)
     replacements = _new_processors(model, adapter)
     if not _is_parallel(model) and model.forward != adapter.model.forward.__get__(model):
@@ -220,8 +229,8 @@ def _new_processors(model: nn.Module, adapter: Adapter) -> Replacements:
     """Our processor for each layer that has one of diffusers'. Raises if the model cannot run."""
     replacements, ours = [], list(adapter.processors.values())
     for name, module in model.named_modules():
-        if (obstacle := hooks.obstacle(name, module)) is not None:
-            raise TypeError(f"{type(model).__name__} cannot be parallelized and use {obstacle}")
+        if (feature := hooks.unsupported_feature(name, module)) is not None:
+            raise TypeError(f"{type(model).__name__} cannot be parallelized and use {feature}")
         if hasattr(type(module), "set_processor"):
             kind = type(module.processor)
             if kind in adapter.processors:

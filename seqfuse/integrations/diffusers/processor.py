@@ -59,7 +59,10 @@ def _masked(attn: Any, x: Tensor, mask: Tensor, shards: Shards | None) -> Tensor
 
 
 def _within_rows(attn: Any, x: Tensor, shards: Shards | None) -> Tensor:
-    """Each row of the batch is a window of one sample, so that a plan can deal out whole rows."""
+    """Self-attention within each row of the batch.
+
+    Each row becomes a window of one sample, so that a plan can give whole rows to one rank.
+    """
     request = api.Request(window=(1, -1), unfused=UNFUSED)
     if shards is not None:
         given = shards.parallel
@@ -89,7 +92,7 @@ def project(
 
 
 def by_head(attn: Any, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """`[B, tokens, heads, D]`, in v's dtype, since a norm may have widened q and k."""
+    """q, k and v as `[B, tokens, heads, D]`, all in v's dtype: a norm may have widened q and k."""
     q, k, v = (torch.unflatten(t.to(v.dtype), -1, (attn.heads, -1)) for t in (q, k, v))
     return q, k, v
 

@@ -15,7 +15,10 @@ TEXT_TOKENS = 512  # image-to-video models take what comes before these for the 
 
 
 class WanProcessor:
-    """Wan normalises q and k across all heads, so that happens before the heads are dealt out."""
+    """The attention processor that runs Wan's self- and cross attention on a shard.
+
+    Wan normalises q and k across all heads, so that happens before the heads are shared out.
+    """
 
     def __call__(
         self,
@@ -59,7 +62,10 @@ def shard(model: Any, parallel: SequenceParallel, inputs: Inputs) -> Parts:
         own = inputs["timestep"] = shards.own(timestep)
 
         def embed(flat: Tensor, *context: Tensor | None, timestep_seq_len: int) -> tuple[Any, ...]:
-            """The embedder could not tell the number of samples from an empty shard."""
+            """Embed the timesteps and the context for this rank's tokens.
+
+            The embedder could not tell the number of samples from an empty shard.
+            """
             time, modulation, *rest = model.condition_embedder(flat, *context)
             return time.unflatten(0, own.shape), modulation.unflatten(0, own.shape), *rest
 

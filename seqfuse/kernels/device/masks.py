@@ -15,7 +15,10 @@ UNUSED_BITS = tl.constexpr(32 - dropout.RANDOM_BITS)
 def bias_address(
     bias: Bias, sample: tl.tensor, head: tl.tensor, query: tl.tensor, key: tl.tensor
 ) -> tl.tuple:
-    """Pointers and their mask. The indices broadcast against each other; no axis is expanded."""
+    """Pointers into the bias, and which of them lie inside it.
+
+    The indices broadcast against each other, and no axis is expanded.
+    """
     offset = (
         tl.cast(sample, tl.int64) * bias.sample_stride + tl.cast(head, tl.int64) * bias.head_stride
     )
@@ -30,7 +33,7 @@ def bias_address(
 
 @device
 def load_bias(bias: Bias, at: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """As float32, to add to the scores. A row that all queries share is kept in the cache."""
+    """The bias at `at` as float32. A row that all queries share is kept in the cache."""
     values = tl.load(at, inside, 0, eviction_policy="" if bias.PER_QUERY else "evict_last")
     if values.dtype == tl.uint8:  # -inf by its bits: a select makes ptxas serialise the dots
         values = ((values == 0).to(tl.int32) * -0x800000).to(tl.float32, bitcast=True)
@@ -83,7 +86,7 @@ def kept_by_row(
 
 @device
 def undropped(x: tl.tensor, drop: DropoutArguments) -> tl.tensor:
-    """Scale up by what dropout took away."""
+    """`x` scaled up by the share that dropout took away."""
     if drop is not None:
         x = x * drop.scale
     return x

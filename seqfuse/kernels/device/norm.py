@@ -24,7 +24,10 @@ from seqfuse.kernels.device.tokens import Tokens
 
 @device
 def norm_weight(weight: tl.tensor, shape: HeadShape, AFRESH: tl.constexpr) -> Head:
-    """With `AFRESH`, a loop does not hold the weight's addresses. It cannot be pipelined then."""
+    """A norm's weight as a head, in float32.
+
+    With `AFRESH`, a loop does not hold the weight's addresses. It cannot be pipelined then.
+    """
     zero = 0
     if AFRESH:
         zero = 8 * hidden_zero(tl.program_id(0))  # still aligned
@@ -35,7 +38,7 @@ def norm_weight(weight: tl.tensor, shape: HeadShape, AFRESH: tl.constexpr) -> He
 def inverse_rms(
     x: Head, eps: tl.tensor, tokens: Tokens, shape: HeadShape, ACCUMULATORS: tl.constexpr
 ) -> tl.tensor:
-    """[BLOCK_M, 1]. Unused rows are all zero, and stay so even when `eps` is 0."""
+    """1 / RMS of each row: [BLOCK_M, 1]. Unused rows are zero, and stay so even if `eps` is 0."""
     mean_square = row_dots(x, x, ACCUMULATORS) * (1.0 / shape.DIM) + eps
     return tl.rsqrt(tl.where(tokens.valid, mean_square, 1.0))[:, None]
 
@@ -90,7 +93,10 @@ def norm_gradient(
 
 
 def new_partials(weight: Tensor | None, slots: int) -> Tensor | None:
-    """A norm weight's gradient, by tile and head: no atomics, so the sum is repeatable."""
+    """Room for partial sums of a norm weight's gradient, one for each tile and head.
+
+    They need no atomics, so their sum is the same on every run.
+    """
     if weight is None:
         return None
     return weight.new_empty((slots, weight.shape[0]), dtype=torch.float32)

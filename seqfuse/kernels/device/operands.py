@@ -176,7 +176,10 @@ class Bias(NamedTuple):
 
 
 def bias(tensor: Tensor, queries: int, keys: int, vectors: bool = True) -> Bias:
-    """Without `vectors` it is read element by element, and no alignment is compiled in."""
+    """`tensor` as a kernel's bias argument.
+
+    Without `vectors` it is read element by element, and no alignment is compiled in.
+    """
     data = tensor.view(torch.uint8) if tensor.dtype == torch.bool else tensor
     steps = _steps(data)
     aligned = vectors and math.gcd(BIAS_VECTOR, keys, *steps[:3]) == BIAS_VECTOR
@@ -186,8 +189,11 @@ def bias(tensor: Tensor, queries: int, keys: int, vectors: bool = True) -> Bias:
 
 
 def streamed_bias(spec: Spec) -> Bias | None:
-    """The bias for a loop over keys. One that all queries share is small, and is padded to whole
-    vectors, so that the loop's loads are pipelined at any length."""
+    """The bias for a loop over keys.
+
+    One that all queries share is small, and is padded to whole vectors, so that the loop's loads
+    are pipelined at any length.
+    """
     if (tensor := spec.bias) is None:
         return None
     keys, steps = spec.key_groups.longest, _steps(tensor)

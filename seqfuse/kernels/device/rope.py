@@ -70,7 +70,9 @@ def load_angles(
 def hold_angles(
     qk_transform: Transform, tokens: Tokens, shape: HeadShape, ACCUMULATORS: tl.constexpr
 ) -> Angles:
-    """Angles to load once and use many times, if all heads share them and they fit the registers.
+    """The angles of `tokens`, to load once and use for many heads.
+
+    They are empty unless all heads share them and they fit the registers.
 
     In float32 the two tables are larger than a head's q, k and v together.
     """
@@ -108,7 +110,10 @@ def adjacent_partner(x: tl.tensor) -> tl.tensor:
 def halves_partner(
     x: Head, target: tl.tensor, shape: HeadShape, HALF: tl.constexpr, dtype: tl.constexpr
 ) -> tl.tensor:
-    """A channel's partner may lie in the other part, so a matrix of 0 and ±1 fetches it."""
+    """`partner` for pairs of halves.
+
+    A channel's partner may lie in the other part, so a matrix of 0 and ±1 fetches it.
+    """
     out, c = zeros(x[0].shape[0], target.shape[1]), channels(shape)
     for i in tl.static_range(len(x)):
         source = tl.trans(c[i])

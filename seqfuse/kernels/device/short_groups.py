@@ -43,7 +43,10 @@ from seqfuse.layout.spec import Spec
 
 @device
 def as_columns(x: tl.tensor) -> tl.tensor:
-    """An int32 per token, as [1, BLOCK_M]. Each thread would work out 32 of them for itself."""
+    """An int32 per token, as [1, BLOCK_M].
+
+    It is moved between threads, each of which would otherwise work out 32 of them.
+    """
     return opaque(x)[None, :]
 
 

@@ -56,7 +56,10 @@ def locate(
     longest: tl.tensor,
     BLOCK_M: tl.constexpr,
 ) -> tl.tuple:
-    """(sample, group, head, tile). Neighbours share a group and a head, and so the L2 cache."""
+    """The sample, group, head and tile of a program.
+
+    Neighbouring programs share a group and a head, and so the L2 cache.
+    """
     tiles = blocks(longest, BLOCK_M)
     unit = program // tiles
     return unit // heads // groups, unit // heads % groups, unit % heads, program % tiles
@@ -71,7 +74,7 @@ def own_queries(
     longest: tl.tensor,
     BLOCK_M: tl.constexpr,
 ) -> tl.tuple:
-    """(group, head, the group's span, the place of the first query, the tokens) of a program."""
+    """A program's group, head and span, the place of its first query, and its tokens."""
     sample, group, head, tile = locate(program, groups, heads, longest, BLOCK_M)
     first = (
         blocks(longest, BLOCK_M) - 1 - tile

@@ -63,7 +63,7 @@ def head_shares(heads: int) -> int:
 
 @device
 def own_heads(heads: tl.tensor) -> tl.tuple:
-    """(this program's tile, its first head, the end of its heads)."""
+    """This program's tile, its first head, and the end of its heads."""
     shares = blocks(heads, HEADS_PER_PROGRAM)
     first = tl.program_id(0) % shares * HEADS_PER_PROGRAM
     return tl.program_id(0) // shares, first, tl.minimum(first + HEADS_PER_PROGRAM, heads)

@@ -20,12 +20,12 @@ Attempt = Callable[[str], str | None]
 
 
 class Rejected(Exception):
-    """Not an `OutOfResources`, so the launch does not give way to a smaller tile."""
+    """A candidate tile failed. It is not an `OutOfResources`, so no smaller tile is tried."""
 
 
 @dataclass
 class Trial(Launcher):
-    """Runs on `tiles`, or else the defaults, and keeps one launch of each problem."""
+    """A launcher that runs on `tiles`, or else the defaults, and keeps one launch per problem."""
 
     tiles: dict[Problem, Tile]
     strict: Problem | None = None  # whose tile must run as it is
@@ -54,7 +54,7 @@ class Outcome(NamedTuple):
 
 
 def problems_of(run: Callable[[], object]) -> list[Problem]:
-    """Those of the kernels that `run` launches."""
+    """The problems of the kernels that `run` launches."""
     trial = Trial({})
     with using(trial):
         run()
@@ -91,13 +91,13 @@ def time_tiles(
 
 
 def wait_for_gpu() -> None:
-    """Raises if a kernel has faulted, after which nothing more can run in this process."""
+    """Wait for all launches. Raises if one has faulted, after which this process can run none."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
 
 
 class _Replay:
-    """Stands before the kernel, since a launch's grid and buffers depend on its tile."""
+    """What `triton.autotune` times in place of the kernel: a launch's grid depends on its tile."""
 
     arg_names = ("CANDIDATE",)
 
@@ -123,5 +123,5 @@ def _autotune(launches: dict[Tile, Launch], timer: Timer) -> dict[Tile, float]:
 
 
 def gpu_timer(function: Callable[[], object]) -> float:
-    """The median by CUDA events, with the L2 cache flushed before each run."""
+    """The median milliseconds of `function` by CUDA events, with L2 flushed before each run."""
     return triton.testing.do_bench(function, return_mode="median")

@@ -30,7 +30,10 @@ class Work(NamedTuple):
 
 
 def one_launch_is_ahead(work: Work, processors: int) -> bool:
-    """Backward does not count: its projections are taken to be as fast as cuBLAS."""
+    """Whether `block_forward` should be faster than `short_forward` between two matmuls.
+
+    Backward does not count: its projections are taken to be as fast as cuBLAS.
+    """
     if not (0 < work.longest <= BLOCK_M and is_small_head(work.head_dim)):
         return False
     waves = math.ceil(work.groups / (BLOCK_M // work.longest) / processors)
@@ -54,6 +57,9 @@ def tile_cycles(work: Work) -> float:
 
 
 def _dot_cycles(depth: int, columns: int) -> float:
-    """Shared memory moves 128 bytes in a cycle. Both operands are written to it once. Each of the
-    two warpgroups then reads its own rows and all columns."""
+    """The cycles for which a dot keeps shared memory busy.
+
+    It moves 128 bytes in a cycle. Both operands are written to it once. Each of the two warpgroups
+    then reads its own rows and all columns.
+    """
     return 2 * depth * (2 * BLOCK_M + 3 * columns) / 128

@@ -70,8 +70,11 @@ def head_parts(head_dim: int) -> tuple[int, ...]:
 
 
 def is_small_head(head_dim: int) -> bool:
-    """Whether q, k and v fit one accumulator of four times the head's first part, and the rope
-    angles of a tile fit the registers."""
+    """Whether a head is small enough for the kernels' fastest path.
+
+    Then q, k and v fit one accumulator of four times the head's first part, and the rope angles of
+    a tile fit the registers.
+    """
     main = head_parts(head_dim)[0]
     return main <= 64 and head_dim <= main + main // 4
 
@@ -123,7 +126,10 @@ def _width(problem: Problem) -> int:
 
 
 def _operands_in_registers(problem: Problem) -> bool:
-    """Hopper's and Blackwell's matrix units read shared memory; the others need more registers."""
+    """Whether a dot's operands must be loaded into registers.
+
+    Hopper's and Blackwell's matrix units read shared memory; the others need more registers.
+    """
     return not 90 <= problem.arch < 120
 
 
@@ -188,7 +194,10 @@ def _streaming(problem: Problem, step: int, warps: int = 8) -> Tile:
 
 
 def _streaming_forward(problem: Problem) -> Tile:
-    """With 4 warps two programs share a processor, so one's softmax overlaps the other's dots."""
+    """The default tile of `streaming_forward`.
+
+    With 4 warps two programs share a processor, so one's softmax overlaps the other's dots.
+    """
     roomy = _width(problem) <= 80 and not (problem.bias_itemsize or problem.dropout)
     return _streaming(problem, 64, warps=4 if roomy else 8)
 

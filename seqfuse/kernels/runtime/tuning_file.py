@@ -187,7 +187,10 @@ def _read_or_warn(path: Path) -> dict[str, Tuned]:
 
 
 def _why_unmatched(key: Problem | Layer) -> str | None:
-    """A value that no call has. Such an entry does no harm, but its author expects an effect."""
+    """Why no call can match `key`, or None.
+
+    Such an entry does no harm, but its author expects an effect.
+    """
     possible: dict[str, Container[object]] = {
         "dtype": ("float16", "bfloat16", "float32", "float64"),
         "length": {length_bucket(1 << bits) for bits in range(32)},
@@ -238,7 +241,7 @@ def _record(kind: type[T], fields: dict[str, Any]) -> T:
 
 
 def _usable(tile: Tile, problem: Problem) -> bool:
-    """It has the sizes that the kernel has, each a power of two that a dot takes."""
+    """Whether a tile has the sizes that its kernel has, each a power of two that a dot takes."""
     if not (0 <= problem.head_dim <= 256 and problem.itemsize in (2, 4)):
         return False
     default = default_tile(problem)

@@ -24,7 +24,10 @@ def parallel(value: SequenceParallel | None) -> None:
 
 
 def inputs(module: nn.MultiheadAttention, tensors: Inputs, weight: Tensor) -> None:
-    """`tensors` are as the caller gave them, and `weight` is the query's projection."""
+    """Check query, key and value.
+
+    `tensors` are as the caller gave them, and `weight` is the query's projection.
+    """
     query, key, value = tensors
     for name, tensor in zip(("query", "key", "value"), tensors, strict=True):
         if not isinstance(tensor, Tensor):
@@ -63,7 +66,7 @@ def inputs(module: nn.MultiheadAttention, tensors: Inputs, weight: Tensor) -> No
 
 
 def mask(name: str, value: Tensor | None, axes: tuple[int, ...], query: Tensor) -> None:
-    """All but the shape, which depends on the other ranks."""
+    """Check a mask's type, dtype, axes and device. Its shape depends on the other ranks."""
     if value is None:
         return
     if not isinstance(value, Tensor):
@@ -85,7 +88,10 @@ def mask_shapes(
     scores: tuple[int, int, int, int],
     batched: bool,
 ) -> None:
-    """`scores` is (N, num_heads, L, S), with the lengths of the whole sequences."""
+    """Check the shapes of both masks.
+
+    `scores` is (N, num_heads, L, S), with the lengths of the whole sequences.
+    """
     samples, heads, queries, keys = scores
     if attn_mask is not None:
         wanted = (samples * heads, queries, keys)[-attn_mask.dim() :]

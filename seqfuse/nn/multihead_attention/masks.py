@@ -10,7 +10,9 @@ from seqfuse.core.dtypes import wide
 def as_bias(
     attn_mask: Tensor | None, padding: Tensor | None, samples: int, heads: int, appended: int
 ) -> Tensor | None:
-    """Broadcastable to `[N, heads, L, S + appended]`. Nothing hides the appended keys.
+    """Both masks as one bias that broadcasts to `[N, heads, L, S + appended]`.
+
+    Nothing hides the appended keys.
 
     Args:
         attn_mask: `[L, S]` or `[N·heads, L, S]`.
@@ -29,7 +31,7 @@ def as_bias(
 
 
 def merged(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    """Boolean only if both are."""
+    """One mask that blocks what either blocks. It is boolean only if both are."""
     if first is None or second is None:
         return second if first is None else first
     if first.dtype == torch.bool and second.dtype == torch.bool:

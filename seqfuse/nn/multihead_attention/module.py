@@ -127,7 +127,10 @@ class Arguments(NamedTuple):
 
 
 class InProjection(NamedTuple):
-    """Read once per call: a parametrization computes these on each access, and peft swaps them."""
+    """The weights and the bias of the QKV projection.
+
+    Read once per call: a parametrization computes these on each access, and peft swaps them.
+    """
 
     weights: tuple[Tensor, ...]  # one packed weight, or three
     bias: Tensor | None
@@ -282,7 +285,7 @@ def _shards(
     needed: bool,
     agreed: dict[str, int],
 ) -> Lengths | None:
-    """On one device or compiled: every rank's lengths, with the masks checked against them."""
+    """Every rank's lengths, with the masks checked against them: on one device, or compiled."""
     masks, heads = (call.attn_mask, call.padding), module.num_heads
     if call.parallel is None:
         scores = query.shape[0], heads, query.shape[1], key.shape[1]

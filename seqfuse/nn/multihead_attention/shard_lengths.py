@@ -56,7 +56,9 @@ def agree(
     group: str,
     learns: int = 0,
 ) -> Lengths:
-    """Raises on every rank unless all make the same call, with masks for the whole sequence.
+    """Every rank's lengths.
+
+    Raises on every rank unless all make the same call, with masks for the whole sequence.
 
     Args:
         query, key: `[N, length, channels]`.

@@ -35,7 +35,7 @@ def causal_mask(rows: Tensor, keys: int) -> Tensor:
 
 
 def _masked_softmax(scores: Tensor, bias: Tensor) -> Tensor:
-    """A row with no key left gives zeros, where a plain softmax gives NaN."""
+    """The softmax of `scores` under `bias`. A row with no key left gives zeros, not NaN."""
     if bias.dtype == torch.bool:
         empty = ~bias.any(-1, keepdim=True)
         return scores.masked_fill(~(bias | empty), -torch.inf).softmax(-1).masked_fill(empty, 0)
@@ -47,7 +47,10 @@ def _masked_softmax(scores: Tensor, bias: Tensor) -> Tensor:
 
 
 def _drop(weights: Tensor, p: float, rows: Tensor) -> Tensor:
-    """With `F.dropout`, ranks that share a seed would all drop the same places of their shards."""
+    """The weights after dropout, by a mask that depends on each query's global row.
+
+    With `F.dropout`, ranks that share a seed would all drop the same places of their shards.
+    """
     samples, heads, _, keys = weights.shape
     sample, head, key = (
         torch.arange(n, dtype=torch.int32, device=weights.device) for n in (samples, heads, keys)

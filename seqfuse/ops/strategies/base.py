@@ -36,7 +36,9 @@ NOTHING_SAVED: Any = SavedBuffers(None, None)  # type: ignore[arg-type]
 
 
 class WeightGradients(NamedTuple):
-    """A strategy calls each once, with a projection's input and its output's gradient as rows.
+    """Functions that take a projection's input and its output's gradient, both as rows.
+
+    A strategy calls each once.
 
     It does so on the caller's stream. The weight's gradient follows without any exchange.
     """
@@ -92,7 +94,7 @@ class Strategy(ABC):
         spec: Spec,
         sums: SpecGrads,
     ) -> None:
-        """From the layer's cotangent to `dqkv`, for tokens whose whole groups are here."""
+        """Fill `dqkv` from the layer's cotangent, for tokens whose whole groups are here."""
         dout = torch.empty_like(saved.out)
         self.backend.project(as_matrix(dy), weights.out.transposed(), one_piece(dout))
         inputs, grads = weights.qkv.split(saved.qkv), weights.qkv.split(dqkv)

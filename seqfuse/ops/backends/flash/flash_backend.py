@@ -37,7 +37,7 @@ def unsupported_reason(dtype: torch.dtype) -> Exception | None:
 
 
 class FlashAttention:
-    """A `Core`."""
+    """The `Core` that attends with flash-attn."""
 
     features = frozenset(
         {"window", "causal", "key_lengths", "packed keys", "grouped heads", "return_lse"}

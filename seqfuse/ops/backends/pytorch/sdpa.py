@@ -141,19 +141,19 @@ def _aligned(tensor: Tensor) -> Tensor:
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    """Contiguous and aligned. `contiguous` alone would keep the offset of a slice."""
+    """`tensor`, contiguous and aligned. `contiguous` alone would keep the offset of a slice."""
     if tensor.is_contiguous() and _starts_aligned(tensor):
         return tensor.view(-1).view(tensor.shape)  # an axis of size 1 may have had any stride
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _by_token(tensor: Tensor) -> Tensor:
-    """Dense as `[N, L, heads, D]`."""
+    """`tensor`, laid out densely as `[N, L, heads, D]`."""
     return _dense(tensor.transpose(1, 2)).transpose(1, 2)
 
 
 def _as_output(tensor: Tensor, q: Tensor) -> Tensor:
-    """Laid out as cuDNN's forward lays out its output for `q`.
+    """`tensor`, laid out as cuDNN's forward lays out its output for `q`.
 
     PyTorch caches the plan of cuDNN's backward by the strides of q, k and v alone, so the output
     and its gradient must have the same strides in every call, PyTorch's own included.
