@@ -159,7 +159,7 @@ def _without_launches(device: torch.device, repeats: int) -> Iterator[Json]:
         lambda: torch.autograd.grad(layer(x, rope=rope), [x, *layer.parameters()], x.detach()),
     ]
     with (
-        mock.patch.object(selection, "obstacle", lambda *_: None),
+        mock.patch.object(selection, "_unavailable", lambda *_: None),
         mock.patch.object(Launcher, "run", lambda *_: None),
         seqfuse.use_backend("fused"),
     ):

@@ -3,8 +3,6 @@ import importlib
 import os
 import pkgutil
 import re
-import subprocess
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -12,19 +10,15 @@ import pytest
 import torch.distributed as dist
 
 import seqfuse
+from tests.support.environment import run_code
 from tests.support.ranks import on_ranks
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 
 
-def python(code):
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
-    assert done.returncode == 0, done.stderr
-
-
 def test_importing_loads_neither_triton_nor_dynamo_nor_an_extra():
-    python(
+    run_code(
         "import sys, seqfuse\n"
         "assert callable(seqfuse.integrations.diffusers.parallelize)\n"
         "import seqfuse.compat.opensora\n"
@@ -34,7 +28,7 @@ def test_importing_loads_neither_triton_nor_dynamo_nor_an_extra():
 
 
 def test_the_torch_backend_works_without_triton():
-    python("""
+    run_code("""
 import sys
 sys.modules["triton"] = None
 import pytest, seqfuse, torch

@@ -228,7 +228,8 @@ def _run(
     else:
         options = known.options
     with without_autocast(operands[0]) if casts else NO_CONTEXT, below_autograd():
-        call = op.prepare(operands, options) if peers or known.call is None else known.call
+        call = known.call if peers is None else None
+        call = call or op.prepare(operands, options)
         outputs = op.forward(call, operands, options)
         if not (request.any_strides or outputs.result.is_contiguous()):
             outputs = outputs._replace(result=outputs.result.contiguous())
@@ -240,7 +241,7 @@ def _remember(
 ) -> _Checked:
     def build() -> _Checked:
         has_tensors = any(tensor is not None for tensor in tensors_of(options))
-        call = None if peers else op.prepare(operands, options)
+        call = op.prepare(operands, options) if peers is None else None
         return _Checked(without_tensors(options), has_tensors, call)
 
     return cache.TABLES.get(key, build, prepared=True)

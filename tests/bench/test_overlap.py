@@ -40,7 +40,7 @@ def test_rows_and_timeline_on_the_emulated_link(tmp_path, capsys):
     dispatch, combine = found["transfers"]
     for rank in found["ranks"]:
         steps = {step["name"]: step for step in rank["steps"]}
-        assert steps["fill 0"]["end"] < dispatch["start"] < steps["work 0"]["start"]
+        assert steps["pack 0"]["end"] < dispatch["start"] < steps["work 0"]["start"]
         assert steps["work 0"]["end"] < combine["start"] < combine["end"]
 
 

@@ -153,7 +153,7 @@ def test_happens_before_misses_no_wait_of_a_ring():
 
 
 @pytest.mark.parametrize("chunks", range(1, 8))
-def test_a_chunk_is_drained_after_its_work_whichever_chunks_travel(chunks):
+def test_a_chunk_is_unpacked_after_its_work_whichever_chunks_travel(chunks):
     for travels in itertools.product([0, 1], repeat=chunks):
         wires = [[[object()] * n for n in travels] for _ in range(2)]
         done, carried = [set(), set()], {}  # the steps that each stream, and each exchange, follows
@@ -168,7 +168,7 @@ def test_a_chunk_is_drained_after_its_work_whichever_chunks_travel(chunks):
                 done[step.stream] |= carried[step.exchange]
             else:
                 kind, chunk = step.name.split()
-                before = {"work": "fill", "drain": "work"}.get(kind)
+                before = {"work": "pack", "unpack": "work"}.get(kind)
                 assert before is None or f"{before} {chunk}" in done[step.stream], travels
                 done[step.stream].add(step.name)
         assert done[1] <= done[0]

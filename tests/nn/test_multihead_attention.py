@@ -14,6 +14,7 @@ from seqfuse.layout.dropout import keep_mask, new_seed
 from seqfuse.nn import MultiheadAttention
 from tests.support import BACKENDS, DEVICE, TRITON_BACKENDS, reference
 from tests.support.compare import assert_accurate, evaluate
+from tests.support.environment import run_code
 from tests.support.multihead import Call, check, draw
 
 both_paths = pytest.mark.parametrize("need_weights", [False, True])
@@ -74,9 +75,7 @@ def test_inference_takes_one_launch(batch_first, launches):
 @pytest.mark.more
 def test_pytorchs_own_samples():
     # Importing it freezes torch.backends' flags and reseeds, so it gets a process of its own.
-    from tests.test_package import python
-
-    python("""
+    run_code("""
 import torch, seqfuse, tests.support
 from torch.testing._internal.common_modules import module_db
 (info,) = [info for info in module_db if info.module_cls is torch.nn.MultiheadAttention]

@@ -19,6 +19,7 @@ from tests.support import DEVICE, ON_GPU, reference
 from tests.support.cases import Case, check_attention, check_block
 from tests.support.compare import assert_accurate, evaluate
 from tests.support.ranks import on_ranks
+from tests.support.sharded import sharded
 
 CASE = Case((4, 3), norm=True, rope="adjacent")
 
@@ -47,6 +48,16 @@ def repeated_on_shards():
 
 def test_nor_on_shards_whose_sizes_are_given():
     on_ranks(2, repeated_on_shards)
+
+
+def beside_a_shard_that_changes():
+    for sizes in ((3, 2), (3, 5), (3, 0)):
+        op = sharded(seqfuse.attention, seqfuse.SequenceParallel(), sizes)
+        check_attention(Case((sum(sizes),)), "torch", op)
+
+
+def test_a_call_that_repeats_on_one_rank_only_still_exchanges_its_sizes():
+    on_ranks(2, beside_a_shard_that_changes)
 
 
 @pytest.mark.parametrize("backend", ["torch", "fused"])

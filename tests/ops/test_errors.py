@@ -101,7 +101,7 @@ def test_attention_block(kind, name, change):
         (ValueError, "dim", lambda: SequenceParallel(dim=0)),
         (ValueError, "chunks", lambda: SequenceParallel(chunks=0)),
         (TypeError, "chunks", lambda: SequenceParallel(chunks=2.0)),
-        (ValueError, "strategy", lambda: SequenceParallel(strategy="ulysses")),
+        (ValueError, "strategy", lambda: SequenceParallel(strategy="odysseus")),
         (TypeError, "group", lambda: SequenceParallel(group=[0, 1])),
         (ValueError, "pairs", lambda: Rope(ones(2), ones(2), "interleaved")),
         (ValueError, "cos", lambda: Rope(ones(3), ones(3))),

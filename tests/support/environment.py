@@ -33,6 +33,12 @@ def without_interpreter():
 ROOT = Path(__file__).parents[2]
 
 
+def run_code(code):
+    """In a process of its own, with this one's environment."""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+
+
 def python(*arguments):
     env = without_interpreter()
     done = subprocess.run(

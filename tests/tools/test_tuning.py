@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import os
 import warnings
 from dataclasses import replace
 from unittest import mock
@@ -251,8 +252,8 @@ def test_a_bad_file_gives_one_warning_and_is_not_lost(text, path):
     assert [kept.read_text() for kept in path.parent.glob("*.unread")] == [text]
 
 
-def test_a_path_in_no_home_gives_one_warning_and_the_defaults(path, monkeypatch):
-    monkeypatch.setenv("SEQFUSE_TUNING_FILE", "~no-such-user/x.json")
+def test_a_path_in_no_home_gives_one_warning_and_the_defaults(path):
+    os.environ["SEQFUSE_TUNING_FILE"] = "~no-such-user/x.json"  # `path` restores it
     with pytest.warns(match="no such home") as caught:
         check_block(CASE, "triton")
     assert len(caught) == 1

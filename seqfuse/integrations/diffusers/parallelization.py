@@ -188,7 +188,7 @@ def _transformers(model: Any) -> list[Any]:
 
 
 def _accepted(model: nn.Module) -> tuple[Adapter, Replacements]:
-    """The adapter that makes `model` parallel. Raises if there is none, and changes nothing."""
+    """The adapter and the new processors for `model`. Raises if it cannot run; changes nothing."""
     adapter = _adapter_for(model)
     replacements = _new_processors(model, adapter)
     if not _is_parallel(model) and model.forward != adapter.model.forward.__get__(model):

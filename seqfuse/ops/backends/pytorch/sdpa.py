@@ -114,7 +114,7 @@ def kernel_for(inputs: QKV, causal: bool, scale: float, backward: bool) -> Kerne
     q, k, v = inputs
     if scale <= 0:  # some mask with -inf before they scale
         return None
-    if q.is_cpu:
+    if q.device.type == "cpu":
         return CpuFlash(causal, scale)
     if not q.is_cuda or torch.version.hip or q.shape[3] % 8 or max(q.shape[:2]) > CUDA_GRID_LIMIT:
         return None
