@@ -109,11 +109,10 @@ def _speed(results: Json) -> list[str]:
     rows = []
     for result in timed:
         name, passes = result["workload"]["name"], result["passes"]
-        for label, rivals, target in targets.of_workload(name):
+        for label, rivals, _ in targets.of_workload(name):
             ratios = [targets.speedup(entries, rivals) for entries in passes.values()]
-            cells = [_ratio(ratio, 0 if results["rehearsal"] else target) for ratio in ratios]
-            rows.append([f"`{name}`", label, *cells, f"{target}\N{MULTIPLICATION SIGN}"])
-    lines = _table(["Layer", "`auto` over", "Forward", "With backward", "Target"], rows)
+            rows.append([f"`{name}`", label, *map(_ratio, ratios)])
+    lines = _table(["Layer", "`auto` over", "Forward", "With backward"], rows)
 
     entries = [(n, e) for r in timed for found in r["passes"].values() for n, e in found.items()]
     names = [name for name in CONTENDERS if any(n == name and _ran(e) for n, e in entries)]
@@ -141,10 +140,10 @@ def _ran(entry: Json | None) -> bool:
     return entry is not None and entry["status"] != "unavailable"
 
 
-def _ratio(ratio: float | None, target: float = 0) -> str:
+def _ratio(ratio: float | None) -> str:
     if ratio is None:
         return "Not measured"
-    return f"{ratio:.2f}\N{MULTIPLICATION SIGN}" + ", missed" * (ratio < target)
+    return f"{ratio:.2f}\N{MULTIPLICATION SIGN}"
 
 
 def _milliseconds(entry: Json | None) -> str:
