@@ -58,8 +58,8 @@ def test_each_folder_fills_its_own_sections(run):
     assert status == 0 and run(tuning=TUNED)[1] == page
     for line in [
         "Measured on a GPU, on 2001-02-03: A GPU; torch 2.11.",
-        "| `temporal-16` | eager | 3.50x | 3.50x | 3x |",
-        "| `temporal-16` | compiled | 1.20x, missed | 1.20x, missed | 1.3x |",
+        "| `temporal-16` | eager | 3.50x | 3.50x |",
+        "| `temporal-16` | compiled | 1.20x | 1.20x |",
         "| Layer | Pass | `auto` ran | auto | eager | compiled | flex | floor |",
         "| `temporal-16` | forward | untuned | 1.000 | 3.500 | 1.200 | failed | (0.500) |",
         "| `temporal-16` | forward | `fused` | 2.000 | 1.000 | 2.00x |",
