@@ -138,6 +138,16 @@ def constant_when_compiled(function: F) -> F:
     return function
 
 
+@constant_when_compiled
+def is_exporting() -> bool:
+    """Whether `torch.export` is tracing.
+
+    Dynamo runs this function without tracing it, which matters in torch 2.11: traced,
+    `torch.compiler.is_exporting` says yes under every `torch.compile`.
+    """
+    return torch.compiler.is_exporting()
+
+
 def registered_group(name: str) -> dist.ProcessGroup:
     """The process group whose `group_name` is `name`."""
     c10d: Any = dist.distributed_c10d

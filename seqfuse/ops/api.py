@@ -13,7 +13,7 @@ from seqfuse.core import checks
 from seqfuse.core.autocast import NO_CONTEXT, autocast_all, without_autocast
 from seqfuse.core.records import replaced
 from seqfuse.core.tensors import is_dtensor
-from seqfuse.core.torch_internals import any_autocast_enabled, below_autograd
+from seqfuse.core.torch_internals import any_autocast_enabled, below_autograd, is_exporting
 from seqfuse.layout import cache
 from seqfuse.layout.rope import Rope
 from seqfuse.ops import attention_checks, attention_op, block_op, eager
@@ -350,7 +350,7 @@ def _options(
         chunks=None if parallel is None else parallel.chunks,
         shard_sizes=checks.frozen(request.shard_sizes),
         backend=selection.requested(),
-        save=training or torch.compiler.is_exporting(),
+        save=training or is_exporting(),
         front=front,
         back=back,
         varying_scale=varying_scale,

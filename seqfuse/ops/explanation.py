@@ -9,6 +9,8 @@ from dataclasses import astuple, dataclass, fields
 import torch
 from torch import Tensor
 
+from seqfuse.core.torch_internals import is_exporting
+
 logger = logging.getLogger("seqfuse")
 
 
@@ -90,7 +92,7 @@ def reported(x: Tensor, strategy: str | None, reason: str) -> Tensor:
     if not torch.compiler.is_compiling():
         report(Record("torch", strategy, False, reason))
         return x
-    if torch.compiler.is_exporting():  # the program then needs no op of ours
+    if is_exporting():  # the program then needs no op of ours
         return x
     return x * _report_in_graph(x.detach(), strategy, reason)
 

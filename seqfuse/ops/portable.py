@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.jit._trace import TracerWarning, is_tracing
 
 from seqfuse.core import checks
+from seqfuse.core.torch_internals import is_exporting
 from seqfuse.ops import api
 
 # In a trace a size is a tensor, so every check of a shape would warn. torch silences its own too.
@@ -19,7 +20,7 @@ warnings.filterwarnings("ignore", category=TracerWarning, module=r"seqfuse\.")
 
 def is_wanted() -> bool:
     """Whether such a trace is being made."""
-    exporting = torch.compiler.is_exporting()  # asked first, since `torch.onnx` is slow to import
+    exporting = is_exporting()  # asked first, since `torch.onnx` is slow to import
     return is_tracing() or (exporting and torch.onnx.is_in_onnx_export())
 
 

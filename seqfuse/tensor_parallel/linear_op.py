@@ -19,6 +19,7 @@ from seqfuse.comm.ordering import keep_in_order
 from seqfuse.core.autocast import without_autocast
 from seqfuse.core.derivatives import backward_only, no_second_derivative, transformed
 from seqfuse.core.records import replaced
+from seqfuse.core.torch_internals import is_exporting
 from seqfuse.tensor_parallel.collective_matmul import Affine, CollectiveMatmul, Meanwhile
 from seqfuse.zero_bubble.layer_gradients import as_rows, bias_gradient, weight_gradient
 from seqfuse.zero_bubble.split_backward import Asked, Gradient, Later, split_backward
@@ -71,7 +72,7 @@ def linear(
     if plan.collective == "local" and deferred is None:
         return torch.nn.functional.linear(x, weight, bias)
     learns = weight.requires_grad and torch.is_grad_enabled()
-    plan = replaced(plan, keep=learns or torch.compiler.is_exporting())
+    plan = replaced(plan, keep=learns or is_exporting())
     apply: Callable[..., tuple[Tensor, ...]] = _Function.apply
     if torch.compiler.is_compiling():
         if deferred is None:  # the op carries the same backward
