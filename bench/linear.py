@@ -18,7 +18,7 @@ from bench import link, measure, record
 from bench.arguments import positive
 from bench.loopback import LinkError
 from bench.overlap.layers import dtype_on
-from bench.overlap.rows import AS_SET, describe, row
+from bench.overlap.rows import AS_SET, describe, legend, row
 from bench.overlap.timing import COMPUTE, TRANSFER_OVER_COMPUTE
 from bench.overlap.transports import without_transfer
 from bench.problem import TOLERANCE
@@ -59,7 +59,7 @@ def main(args: argparse.Namespace) -> int:
         return 2
     repeats = args.repeats or (15 if device.type == "cuda" else 5)
     run: Json = record.new_record(device) | {"rows": []}
-    print(f"{record.headline(run)}\nMedians [and ranges] of the rounds.", flush=True)
+    print(f"{record.headline(run)}\n{legend(repeats)}", flush=True)
 
     def rows() -> Iterator[Json]:
         if "pair" in args.parts:

@@ -76,8 +76,8 @@ def main(args: argparse.Namespace) -> int:
     )
     run: Json = record.new_record(device) | {"setting": setting, "workload": asdict(dense)}
     run |= {"rows": [], "races": {}}
-    print(f"{record.headline(run)}\n{setting}. Medians [and ranges] of the rounds.", flush=True)
     repeats = args.repeats or (15 if device.type == "cuda" else 3)
+    print(f"{record.headline(run)}\n{setting}. {rows.legend(repeats)}", flush=True)
     parts = [_races(args, dense, ranks, repeats, run)]
     if "bytes" in args.rows:
         parts.append(_bytes(dense, ranks, args.emulate))

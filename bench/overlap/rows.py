@@ -11,6 +11,7 @@ AS_SET = 0.9 * TRANSFER_OVER_COMPUTE, 1.1 * TRANSFER_OVER_COMPUTE
 HIDDEN = {"forward": 0.85, "forward+backward": 0.80}
 COMPILED_MARGIN, OVER_DEEPSPEED, OVER_FORMULA, BUSIEST = 0.10, 1.3, 1.1, 1.1
 WINDOW_BYTES = {"T": 0.55, "H": 0.25, "W": 0.25}
+ROUNDS_FOR_QUARTILES = 7
 FORMATS = {"share": "{:.0%}", "ratio": "{:.2f}x", "seconds": "{:.3g} s", "": "{:,.0f}"}
 
 
@@ -30,13 +31,28 @@ def row(
     return found | {"least": least, "most": most, "met": met}
 
 
+def spread(samples: Sequence[float]) -> tuple[float, float]:
+    """The quartiles of `samples`, or their extremes if they are too few to have quartiles."""
+    if len(samples) < ROUNDS_FOR_QUARTILES:
+        return min(samples), max(samples)
+    low, _, high = statistics.quantiles(samples)
+    return low, high
+
+
+def legend(rounds: int) -> str:
+    """The sentence that says what `describe` shows of so many rounds."""
+    kind = "ranges" if rounds < ROUNDS_FOR_QUARTILES else "quartiles"
+    return f"Medians [and {kind}] of the rounds."
+
+
 def describe(found: Json) -> str:
     if "reason" in found:
         return f"{found['what']}: not measured: {found['reason']}"
     show, samples = FORMATS[found["unit"]].format, found["samples"]
     line = f"{found['what']}: {show(found['value'])}"
     if len(samples) > 1:
-        line += f" [{show(min(samples))} to {show(max(samples))}]"
+        low, high = spread(samples)
+        line += f" [{show(low)} to {show(high)}]"
     if found["met"] is None:
         return line
     bounds = [f"at {b} {show(found[b])}" for b in ("least", "most") if found[b] is not None]

@@ -113,6 +113,10 @@ def test_shares_and_verdicts():
     assert "heads over deepspeed: 1.40x [0.80x to 1.40x] (at least 1.30x): met" in lines
 
 
+def test_many_rounds_are_shown_by_their_quartiles():
+    assert rows.describe(rows.row("a", [90, 2, 3, 4, 5, 6, 0], "")) == "a: 4 [2 to 6]"
+
+
 def test_a_transfer_starts_when_all_ranks_and_the_link_are_ready():
     found = timeline.transfers([[("a", 1, 0, 4), ("b", 1, 1, 8)], [("a", 2, 2, 5), ("b", 2, 3, 7)]])
     assert [(t["bytes"], t["start"], t["end"]) for t in found] == [(3, 2, 5), (3, 5, 8)]
