@@ -63,7 +63,7 @@ def test_each_folder_fills_its_own_sections(run):
         "| Layer | Pass | `auto` ran | auto | eager | compiled | flex | floor |",
         "| `temporal-16` | forward | untuned | 1.000 | 3.500 | 1.200 | failed | (0.500) |",
         "| `temporal-16` | forward | `fused` | 2.000 | 1.000 | 2.00x |",
-        "## The benchmark",
+        "## Overlap, measured on CPU",
     ]:
         assert line in page.splitlines()
     assert tuning_file.read(table) == {"An older GPU": WINNERS, "A GPU": WINNERS}
