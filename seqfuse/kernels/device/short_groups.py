@@ -70,7 +70,8 @@ def packed_softmax(
     dtype: tl.constexpr,
 ) -> tl.tuple:
     """Unnormalised weights like `dots`, the inverse of each row's sum, and its log-sum-exp."""
-    tokens, (allowed, key) = tile.tokens, visible_in_tile(tile, masks)
+    tokens = tile.tokens
+    allowed, key = visible_in_tile(tile, masks)
     added = None
     if masks.bias is not None:
         if masks.bias.PER_QUERY:
