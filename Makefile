@@ -60,7 +60,6 @@ gpu-publish: .venv/runtime
 	$(BIN)/python -m bench publish $(FROM) $(OPTIONS)
 
 # All four on the CPU, under the oldest versions: those are what GPU machines tend to have.
-test-oldest: test-rehearsal
 test-rehearsal: .venv-oldest/ready
 	$(OLDEST)/pytest -q -m slow tests/bench/test_gpu_rehearsal.py
 
