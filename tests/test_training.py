@@ -159,11 +159,13 @@ def plain_curve():
     return curve
 
 
+@pytest.mark.more(except_for=1)
 @pytest.mark.parametrize("shape", [(1, 1), (2, 2)], ids=str)
 def test_the_same_loss_curve(shape, plain_curve):
     assert on_ranks(shape[0] * shape[1], losses, shape, 8)[0] == pytest.approx(plain_curve, 1e-4)
 
 
+@pytest.mark.more
 def test_a_checkpoint_moves_between_world_sizes(tmp_path, plain_curve):
     """Each leg goes on along the curve only with the weights, the moments and the step."""
     curve = on_ranks(4, losses, (2, 2), 2, tmp_path)[0]

@@ -133,6 +133,7 @@ def test_peak_bytes_follow_allocations_and_releases():
     assert measure.peak_bytes(step, DEVICE) == 3 << 20
 
 
+@pytest.mark.more
 def test_the_commands_save_and_plot(tmp_path, monkeypatch, capsys):
     for name in CPU_TARGET:
         monkeypatch.setitem(CPU_TARGET, name, replace(RAGGED, name=name))

@@ -131,6 +131,7 @@ def test_is_left_out(): assert False
 """
 
 
+@pytest.mark.more
 def test_a_test_that_crashes_or_needs_much_memory_costs_no_other(tmp_path, monkeypatch):
     (tmp_path / "test_trouble.py").write_text(TROUBLE)
     (tmp_path / "test_broken.py").write_text("import a_module_that_is_missing")

@@ -25,6 +25,7 @@ def trade(end):
     return loopback.namespace(), end.bytes_sent(step), samples, queue
 
 
+@pytest.mark.more
 @needs_namespace
 def test_ranks_are_counted_and_slowed_in_a_namespace_of_their_own():
     first, second = link.run(trade, 2, emulate=True)

@@ -27,6 +27,7 @@ def run_of(tmp_path, *arguments):
     return json.loads(out.read_text())
 
 
+@pytest.mark.more
 @needs_namespace
 def test_rows_and_timeline_on_the_emulated_link(tmp_path, capsys):
     run = run_of(tmp_path, "--rows", "heads", "timeline", "--passes", "forward")

@@ -42,6 +42,7 @@ def built_by_each_step(grid, limit):
     return counts
 
 
+@pytest.mark.more
 def test_a_million_tokens_on_64_ranks_are_planned_once():
     first, *later = built_by_each_step((60, 110, 180), cache.DEFAULT_MIB << 20)
     assert first > 0

@@ -75,8 +75,8 @@ def test_acceptance_at_full_size(case, loss):
     on_ranks(4, acceptance, 1152, 16, *case, "torch", loss)
 
 
-@pytest.mark.slow(except_for=8)
-@pytest.mark.more(except_for=2)
+@pytest.mark.slow(except_for=4)
+@pytest.mark.more(except_for=1)
 @pytest.mark.parametrize("loss", ["mean", "random"])
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("case", REDUCED, ids=str)
@@ -95,6 +95,7 @@ def cross_acceptance(backend, loss):
         )
 
 
+@pytest.mark.slow(except_for=2)
 @pytest.mark.more(except_for=1)
 @pytest.mark.parametrize("loss", ["mean", "random"])
 @pytest.mark.parametrize("backend", ["torch", "fused"])

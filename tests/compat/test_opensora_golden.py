@@ -69,6 +69,7 @@ def run(path, *arguments):
         replay(path, *arguments)
 
 
+@pytest.mark.more(except_for=6)
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 def test_golden(path, backend):

@@ -102,6 +102,7 @@ def test_on_two_ranks(runner, seed):
     check(runner, 2, seed)
 
 
+@pytest.mark.slow(except_for=1)
 @pytest.mark.more
 @pytest.mark.parametrize("runner", ["inductor", "dynamic inductor"])
 def test_under_inductor(runner):

@@ -45,6 +45,7 @@ VARIANTS = [
 ]
 
 
+@pytest.mark.more(except_for=12)
 @pytest.mark.parametrize("grid", [(2, 2, 5), (1, 1, 2)], ids=["uneven", "empty"])
 @pytest.mark.parametrize("name", VARIANTS)
 def test_outputs_and_gradients(name, grid):

@@ -43,7 +43,7 @@ def _checkpointed(name, reentrant):
     assert_as_on_one_device(got, stock, inputs)
 
 
-@pytest.mark.more(except_for=2)
+@pytest.mark.more(except_for=1)
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_checkpointing_recomputes_with_the_shards_of_its_own_call(name, reentrant):
@@ -107,6 +107,7 @@ def _fsdp(name, first):
     assert_as_on_one_device(results(model, inputs), stock, inputs)
 
 
+@pytest.mark.more(except_for=4)
 @pytest.mark.parametrize("wrapper", [_ddp, _fsdp])
 @pytest.mark.parametrize(
     ("name", "first"), [*((name, False) for name in FAMILIES), (FAMILIES[0], True)]

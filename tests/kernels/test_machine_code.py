@@ -10,7 +10,7 @@ from seqfuse.kernels.runtime.tiles import KERNELS, Tile
 from tests.support.environment import python
 
 
-@pytest.mark.more
+@pytest.mark.slow
 def test_every_kernel_compiles_for_sm_90_at_width_1152():
     kernels = python("-m", "tests.kernels.compile_cases", "models").split()
     assert set(kernels) == set(KERNELS)
@@ -21,6 +21,7 @@ def test_small_layers_with_options_compile():
     assert "block_forward" in python("-m", "tests.kernels.compile_cases", "few")
 
 
+@pytest.mark.more
 def test_token_counts_cause_few_compilations():
     assert int(python("-m", "tests.kernels.compile_cases", "lengths")) <= 3
 

@@ -18,6 +18,7 @@ def seen(tmp_path_factory):
         return json.loads(python("-m", "tests.kernels.precompile_cases"))
 
 
+@pytest.mark.more
 def test_each_distinct_kernel_is_compiled_once(seen):
     assert seen["unfinished"] == 0
     assert seen["stages"]["repeated"] == seen["stages"]["repeated, deeper"] == [3]

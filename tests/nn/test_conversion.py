@@ -217,6 +217,6 @@ def test_the_same_loss_curve(backend, launches):
     assert launches.count("block_forward") == (100 if backend == "fused" else 0)
 
 
-@pytest.mark.more
+@pytest.mark.slow
 def test_the_same_loss_curve_on_shards():
     on_ranks(3, loss_curves, "torch", seqfuse.SequenceParallel())

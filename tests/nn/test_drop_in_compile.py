@@ -67,7 +67,7 @@ def layers_compile(parallel, compiler="aot_eager"):
     one_graph(Layers(parallel), [layer_inputs(n, parallel) for n in (5, 8, 11)], compiler)
 
 
-@pytest.mark.more
+@pytest.mark.slow
 def test_one_graph_for_all_lengths():
     layers_compile(None)
 
@@ -92,6 +92,7 @@ def sdpa_inputs(n):
     return tensors | {"mask": random(2, 1, 1, n, n + 2)}
 
 
+@pytest.mark.more
 def test_sdpa_has_one_graph_for_all_lengths():
     one_graph(sdpa, [sdpa_inputs(n) for n in (5, 9, 12)])
 
@@ -113,7 +114,7 @@ def transformer_compiles(parallel, compiler, backend):
         one_graph(run, inputs, compiler)
 
 
-@pytest.mark.more
+@pytest.mark.slow
 def test_a_converted_transformer_under_inductor():
     transformer_compiles(None, "inductor", "torch")
 

@@ -63,6 +63,7 @@ def whole_model(dim, compiled):
     torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, single)))
 
 
+@pytest.mark.more(except_for=1)
 @pytest.mark.parametrize(("dim", "compiled"), [(1, False), (2, False), (1, True)])
 def test_a_whole_model_gets_the_single_device_gradients(dim, compiled):
     on_ranks(4, whole_model, dim, compiled)

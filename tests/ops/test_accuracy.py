@@ -49,7 +49,7 @@ if ON_GPU:
     ]
 
 
-@pytest.mark.slow(except_for=12)
+@pytest.mark.slow(except_for=6)
 @pytest.mark.more(except_for=2)
 @pytest.mark.parametrize("backend", [*BACKENDS, "auto"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

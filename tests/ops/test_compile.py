@@ -47,6 +47,7 @@ def layer_inputs(length):
     return {"x": torch.randn(2, length, 5, 16).to(DEVICE), "text": torch.randn(1, 7, 16).to(DEVICE)}
 
 
+@pytest.mark.slow(except_for=1)
 @pytest.mark.more
 @pytest.mark.parametrize(("backend", "compiler"), [("torch", "inductor"), ("fused", "aot_eager")])
 def test_modules(backend, compiler):
@@ -81,6 +82,7 @@ def test_one_graph_for_all_lengths():
     one_graph_for_all_lengths(None, False)
 
 
+@pytest.mark.slow(except_for=2)
 @pytest.mark.more
 @pytest.mark.parametrize(
     ("strategy", "tell", "fullgraph"),
@@ -99,7 +101,7 @@ def replicated_tokens(strategy):
     assert_compiles(lambda x: layer(x, shard_sizes=sizes, replicated=(2, 1)), {"x": x})
 
 
-@pytest.mark.more(except_for=1)
+@pytest.mark.more
 @pytest.mark.parametrize("strategy", ["windows", "heads2xring2"])
 def test_replicated_tokens(strategy):
     on_ranks(4, replicated_tokens, strategy)
@@ -149,6 +151,7 @@ def test_open_sora():
     on_ranks(2, open_sora, True)
 
 
+@pytest.mark.more(except_for=1)
 @pytest.mark.parametrize("kind", ["open-sora", "multihead"])
 def test_a_child_may_break_the_graph(kind):
     x = Case(()).random(2, 4, 8)
@@ -214,6 +217,7 @@ def test_opcheck():
     opcheck(None, None)
 
 
+@pytest.mark.more
 @pytest.mark.parametrize(("strategy", "sizes"), [("auto", None), ("heads", (3, 3))])
 def test_opcheck_on_shards(strategy, sizes):
     on_ranks(2, opcheck, seqfuse.SequenceParallel(strategy=strategy), sizes)

@@ -142,6 +142,7 @@ def test_a_memory_budget(name, budget, count):
     assert on_ranks(2, like_eager, name, (6, 0), GRAPH_ONLY, budget) == [count] * 2
 
 
+@pytest.mark.more
 def test_inductor_on_an_empty_shard():
     assert on_ranks(2, like_eager, "branches", (6, 0), "inductor", 1.0, False) == [2, 2]
 

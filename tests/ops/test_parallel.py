@@ -28,6 +28,7 @@ def both_ops(case, backend, options, sizes=None, tell=False):
     return len(launches)
 
 
+@pytest.mark.slow(except_for=24)
 @pytest.mark.more(except_for=14)
 @pytest.mark.parametrize("seed", range(36))
 def test_random_cases(seed):

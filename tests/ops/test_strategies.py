@@ -62,7 +62,7 @@ def random_call(seed, ranks, strategy, backend):
     check_attention(case, backend, sharded(seqfuse.attention, *layout), **more)
 
 
-@pytest.mark.slow(except_for=80)
+@pytest.mark.slow(except_for=50)
 @pytest.mark.more(except_for=20)
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize(("ranks", "strategy"), [(n, s) for n in (2, 3, 4) for s in STRATEGIES[n]])
@@ -71,6 +71,7 @@ def test_random_calls(ranks, strategy, seed):
     on_ranks(ranks, random_call, 1000 * ranks + 50 * len(strategy) + seed, ranks, strategy, backend)
 
 
+@pytest.mark.more
 @pytest.mark.parametrize("strategy", STRATEGIES[8])
 def test_eight_ranks(strategy):
     for seed in range(3):
@@ -101,7 +102,7 @@ def dropout_as_on_one_device(strategy, options, backend, replicated):
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.slow(except_for=8)
+@pytest.mark.slow(except_for=4)
 @pytest.mark.more(except_for=2)
 @pytest.mark.parametrize("backend", ["torch", "fused"])
 @pytest.mark.parametrize(
@@ -131,6 +132,7 @@ def masked_by_a_large_number(causal, backend):
         )
 
 
+@pytest.mark.more(except_for=1)
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 @pytest.mark.parametrize("causal", [False, True])
 def test_a_ring_weighs_keys_equally_in_a_row_that_is_masked_by_a_large_number(causal, backend):

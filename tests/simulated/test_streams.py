@@ -50,6 +50,7 @@ def both_ops(strategy, backend):
     return set(gpu.ran), len(gpu.used)
 
 
+@pytest.mark.slow(except_for=8)
 @pytest.mark.more(except_for=3)
 @pytest.mark.parametrize(
     ("strategy", "backend"),

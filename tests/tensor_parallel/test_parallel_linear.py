@@ -143,6 +143,7 @@ def compiled(backend, dim):
             call(torch.ones(3, 4 + 4 * dist.get_rank(), 5, requires_grad=True))
 
 
+@pytest.mark.more
 def test_compiled():
     on_ranks(2, compiled, "aot_eager", 1)
 
