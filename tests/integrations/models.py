@@ -40,6 +40,11 @@ def wan(variant, frames, height, width):
     if "first and last" in variant:
         options["pos_embed_seq_len"] = 6
         inputs["encoder_hidden_states_image"] = torch.randn(4, 3, 6)
+    if "image" in variant and "spread" in variant:
+        # Otherwise the 512 values differ little beside their bias, and the gradient of the keys'
+        # bias cancels so far that its error, ours or diffusers', is mostly luck.
+        for name in ("encoder_hidden_states", "encoder_hidden_states_image"):
+            inputs[name] *= 3
     if "per token" in variant:
         inputs["timestep"] = torch.randint(1000, (2, frames * height * width))
     if "one column" in variant:

@@ -66,7 +66,7 @@ def test_random_cases(ranks):
         grid = [draw.randint(1, 3) for _ in range(3)]
         strategy = draw.choice([*STRATEGIES, *["heads2xring2"] * (ranks == 4)])
         parallel = seqfuse.SequenceParallel(strategy=strategy)
-        on_ranks(ranks, compare, name, grid, parallel)
+        on_ranks(ranks, compare, name.replace("image", "image, spread"), grid, parallel)
 
 
 def _on_backend(name, backend):
