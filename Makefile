@@ -29,7 +29,7 @@ SEED ?= $(shell git rev-parse HEAD)
 test-sample: .venv/dev
 	$(BIN)/pytest -q -n 2 --dist loadfile -m slow --sample 40 --sample-seed $(SEED) \
 		--ignore tests/test_install.py --ignore tests/bench --ignore tests/test_soak.py \
-		-k 'not full_size'
+		-k 'not (full_size or interpret_also_compiles or compiled_whole and inductor)'
 
 # A wheel and a git+file:// install, each in an environment of its own.
 test-install: .venv/dev

@@ -103,6 +103,7 @@ def late_transport(kind, strategy, chunks, backend):
 SCHEDULES = [("heads", 1), ("heads", 3), ("windows", 3), ("ring", 2), ("heads2xring2", 2)]
 
 
+@pytest.mark.slow(except_for=6)
 @pytest.mark.more(except_for=2)
 @pytest.mark.parametrize(
     ("strategy", "chunks", "backend"),

@@ -16,7 +16,7 @@ def test_every_kernel_compiles_for_sm_90_at_width_1152():
     assert set(kernels) == set(KERNELS)
 
 
-@pytest.mark.more
+@pytest.mark.slow
 def test_small_layers_with_options_compile():
     assert "block_forward" in python("-m", "tests.kernels.compile_cases", "few")
 

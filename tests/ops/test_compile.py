@@ -121,7 +121,7 @@ def split_attend_gather():
         gather(torch.ones(2 + dist.get_rank(), device=DEVICE))
 
 
-@pytest.mark.more
+@pytest.mark.slow
 def test_split_attend_gather():
     on_ranks(2, split_attend_gather)
 

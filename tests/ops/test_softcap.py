@@ -13,6 +13,7 @@ from tests.support.cases import Case, check_attention, check_block, draw
 from tests.support.compare import assert_accurate, evaluate
 
 
+@pytest.mark.slow(except_for=16)
 @pytest.mark.more(except_for=8)
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("seed", range(9))

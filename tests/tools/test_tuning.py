@@ -326,7 +326,7 @@ def test_refusals(path):
     assert not path.exists()
 
 
-@pytest.mark.more
+@pytest.mark.slow
 def test_the_benchmark_times_both_settings(tmp_path, tiles):
     workload = Workload("tiny", 1, (5,), None, 16, 1, False, None)
     timer = timer_that_prefers(tiles, one_launch_of_four_warps)
