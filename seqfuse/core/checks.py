@@ -6,12 +6,15 @@ They run under Dynamo too, so a message is formatted only once its check has fai
 import math
 from collections.abc import Sequence
 from numbers import Integral, Real
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from seqfuse.core.dtypes import DTYPES
 from seqfuse.core.tensors import is_dtensor
+
+Value = TypeVar("Value")
 
 
 def fit_int64(name: str, values: Sequence[int]) -> None:
@@ -55,7 +58,28 @@ def flag(name: str, value: bool) -> None:
         raise TypeError(f"{name} must be True or False, got {value!r}")
 
 
+def constant(value: Value) -> Value:
+    """`value`, fixed in the graph if it is a float that the compiler would keep symbolic.
+
+    With `dynamic=True` every default and attribute is symbolic. Dynamo reads it within the first
+    checkpointed region that uses it, and crashes if a second region computes with it.
+    """
+    if torch.compiler.is_dynamo_compiling() and isinstance(value, (float, torch.SymFloat)):
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        return cast(Value, guard_scalar(value))
+    return value
+
+
 def number(name: str, value: float, low: float = -math.inf, high: float = math.inf) -> float:
+    """`value` as a float within the bounds. Each new value costs a compilation."""
+    return varying_number(name, constant(value), low, high)
+
+
+def varying_number(
+    name: str, value: float, low: float = -math.inf, high: float = math.inf
+) -> float:
+    """`number`, for a value that may differ between the calls of one compiled graph."""
     if isinstance(value, bool) or not isinstance(value, (int, float, torch.SymFloat, Real)):
         raise TypeError(f"{name} must be a number, got {value!r}")
     value = math.inf if isinstance(value, int) and abs(value) > 1e308 else float(value)

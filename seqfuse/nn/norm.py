@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from seqfuse.core import checks
 from seqfuse.core.dtypes import wide
 from seqfuse.core.tensors import Device
 
@@ -21,7 +22,8 @@ class RMSNorm(nn.Module):
         nn.init.ones_(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        unit = nn.functional.rms_norm(x.to(wide(x.dtype)), x.shape[-1:], eps=self.eps)
+        eps = checks.constant(self.eps)
+        unit = nn.functional.rms_norm(x.to(wide(x.dtype)), x.shape[-1:], eps=eps)
         return unit.to(x.dtype) * self.weight
 
     def extra_repr(self) -> str:

@@ -172,7 +172,7 @@ def unfused_reason(children: Children, replicas: bool = False) -> str | None:
     ):
         if reason := reason_to_call(child, kinds, replicas):
             return f"{name} {reason}"
-    if isinstance(q_norm, RMSNorm) and q_norm.eps != k_norm.eps:
+    if isinstance(q_norm, RMSNorm) and checks.constant(q_norm.eps) != checks.constant(k_norm.eps):
         return "q_norm and k_norm differ in eps"
     return None
 

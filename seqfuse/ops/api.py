@@ -331,7 +331,7 @@ def _options(
     learned = (*operands, request.q_norm_weight, request.k_norm_weight, request.bias)
     training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in learned)
     group = attention_checks.sharding(parallel, request.shard_sizes, grid, front + back)
-    scale = None if request.scale is None else checks.number("scale", request.scale)
+    scale = None if request.scale is None else checks.varying_number("scale", request.scale)
     varying_scale = _varying(scale)
     return Options(
         heads=heads,
@@ -378,7 +378,7 @@ def _option_tensors(request: Request, like: Tensor) -> dict[str, Any]:
         if lengths is None
         else attention_checks.lengths("key_lengths", lengths, like),
         # Drawn out here: torch.compile would merge two equal ops that drew it themselves.
-        "seed": draw_seed(like.device) if request.dropout_p > 0 else None,
+        "seed": draw_seed(like.device) if checks.constant(request.dropout_p) > 0 else None,
     }
 
 

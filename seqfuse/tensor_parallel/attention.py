@@ -125,7 +125,7 @@ class TensorParallelAttention(nn.Module):
         if self.sliced_heads == 0:  # an empty result that still leads to every reduction
             return (q + k.sum() + v.sum() + (0 if mask is None else mask.sum())).to(v.dtype)
         request = api.Request(
-            scale=module.scale if legacy else None,
+            scale=checks.constant(module.scale) if legacy else None,
             bias=mask,
             unfused="to_q, to_k, to_v and to_out are sharded",
         )

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import checkpoint
 
 import seqfuse
 from seqfuse.compat import opensora
@@ -237,6 +238,22 @@ def test_a_new_scale_is_no_new_graph(attend):
         outputs = compiled(q, scale), call(q, scale)
         torch.testing.assert_close(*((y, *torch.autograd.grad(y.sum(), q)) for y in outputs))
     assert counter.frame_count == 2  # the first value, and all others
+
+
+def test_two_checkpoints_may_read_the_same_floats():
+    """With `dynamic=True`, defaults such as `dropout_p` and attributes such as `eps` are inputs."""
+    layer = seqfuse.nn.SelfAttention(8, 2, qk_norm=True, softcap=5.0, device=DEVICE)
+
+    def stage(x):
+        x = seqfuse.scaled_dot_product_attention(*[layer(x)] * 3)[:, :, None]
+        return seqfuse.attention(x, x, x)[:, :, 0]
+
+    def model(x):
+        return checkpoint(stage, checkpoint(stage, x, use_reentrant=False), use_reentrant=False)
+
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="eager")
+    x = torch.randn(2, 5, 8, device=DEVICE)
+    torch.testing.assert_close(compiled(x), model(x))
 
 
 def test_a_backend_is_chosen_inside_a_graph():

@@ -86,7 +86,7 @@ class Attention(nn.Module):
             window=window,
             shift=shift,
             causal=self.is_causal,
-            scale=self.scale,
+            scale=checks.constant(self.scale),
             dropout_p=self.attn_drop.p if self.attn_drop.training else 0.0,
             parallel=self._parallel(),
         )
@@ -141,7 +141,7 @@ class Attention(nn.Module):
                 f"x must have {axes} token axes for kernel_size={self.kernel_size}, "
                 f"got shape {tuple(x.shape)}"
             )
-        if scale is not None and checks.number("scale", scale, 0) == 0:
+        if scale is not None and checks.varying_number("scale", scale, 0) == 0:
             raise ValueError("scale must be positive, got 0")
         if frame is None:
             return 0
