@@ -23,7 +23,13 @@ if TYPE_CHECKING:
 
 ARCHITECTURES = ("sm_80", "sm_86", "sm_90", "sm_100")
 MATRIX_INSTRUCTIONS = ("HGMMA", "UTCHMMA", "HMMA")
-WITHOUT_DOT = ("norm_rope_forward", "norm_rope_backward", "ring_merge")
+WITHOUT_DOT = (
+    "norm_rope_forward",
+    "norm_rope_backward",
+    "across_heads_forward",
+    "across_heads_backward",
+    "ring_merge",
+)
 WITHOUT_LOOP = (*WITHOUT_DOT, "short_forward", "short_backward")
 LOAD_BYTES = {"U8": 1, "S8": 1, "U16": 2, "S16": 2, "64": 8, "128": 16}
 

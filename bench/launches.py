@@ -13,6 +13,7 @@ import seqfuse
 from bench.workloads import FULL_SIZE, Workload
 from seqfuse.layout.groups import equal_groups
 from seqfuse.layout.patterns import Walk
+from seqfuse.layout.qk_norm import Norms
 from seqfuse.layout.spec import Dropout, Rotary, Spec, SpecGrads
 from seqfuse.ops import attention_op, block_op
 from seqfuse.ops.backends.base import Cotangents, RunningSoftmax, new_attended
@@ -99,7 +100,9 @@ def ring_step(dtype: torch.dtype) -> None:
     backend.attend_backward((q, k, v), result, Cotangents(dout), (dq, dk, dv), spec, SpecGrads())
     angles = meta(1, 4096, 1, 72, dtype=torch.float32, grad=False)
     spec = replace(
-        spec, q_norm=weight, k_norm=weight, rotary=Rotary(angles, angles, entries, False)
+        spec,
+        norms=Norms.of(weight, weight, None, None),
+        rotary=Rotary(angles, angles, entries, False),
     )
     backend.transform_backward(q, k, dq.float(), dk.float(), spec, SpecGrads.zeros(spec, False))
 

@@ -3,10 +3,11 @@
 from seqfuse import integrations, nn
 from seqfuse.comm.collectives import gather, split
 from seqfuse.comm.group import SequenceParallel
+from seqfuse.layout.qk_norm import QKNorm
 from seqfuse.layout.rope import Rope
 from seqfuse.nn.conversion import convert
 from seqfuse.ops.api import attention, attention_block
-from seqfuse.ops.backends.selection import use_backend
+from seqfuse.ops.backends.selection import register_backend, use_backend
 from seqfuse.ops.explanation import explain
 from seqfuse.ops.scaled_dot_product import scaled_dot_product_attention
 from seqfuse.tools.tuning import tune
@@ -14,6 +15,7 @@ from seqfuse.tools.tuning import tune
 __version__ = "0.1.0"
 
 __all__ = [
+    "QKNorm",
     "Rope",
     "SequenceParallel",
     "attention",
@@ -23,6 +25,7 @@ __all__ = [
     "gather",
     "integrations",
     "nn",
+    "register_backend",
     "scaled_dot_product_attention",
     "split",
     "tune",

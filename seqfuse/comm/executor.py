@@ -36,6 +36,10 @@ class Exchange:
         sent[target], received[source] = send.numel(), receive.numel()
         return cls(send.view(-1), receive.view(-1), sent, received, (target, source))
 
+    def reversed(self) -> "Exchange":
+        """The all-to-all that brings everything back."""
+        return Exchange(self.receive, self.send, self.receive_counts, self.send_counts)
+
 
 @dataclass(frozen=True)
 class Compute:

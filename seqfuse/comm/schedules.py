@@ -27,6 +27,8 @@ class AllToAllSchedule:
     # Hides the last transfer. It may read what all chunks but the last have unpacked.
     meanwhile: Callable[[], object] | None = None
     reads_all_work: bool = False  # whether it also reads what the last chunk's work wrote
+    # Whether all chunks are packed before the first is worked on, to hide the first transfer.
+    packs_first: bool = False
 
 
 @dataclass(frozen=True)
@@ -69,10 +71,17 @@ def schedule(chunked: AllToAllSchedule, overlap: bool = True) -> list[Step]:
     chunks = len(chunked.dispatch)
     last = chunks - 1
 
+    def pack(chunk: int) -> Step:
+        return Compute(stream_of(chunk, chunks), f"pack {chunk}", partial(chunked.pack, chunk))
+
     def send(chunk: int) -> list[Step]:
         stream = stream_of(chunk, chunks)
-        pack = Compute(stream, f"pack {chunk}", partial(chunked.pack, chunk))
-        return [pack, *(Start(stream, f"dispatch {chunk}", e) for e in chunked.dispatch[chunk])]
+        starts = [Start(stream, f"dispatch {chunk}", e) for e in chunked.dispatch[chunk]]
+        if not chunked.packs_first or chunk < AHEAD:
+            return [pack(chunk), *starts]
+        if chunk > AHEAD:
+            return [*starts]
+        return [pack(chunk), *starts, *map(pack, range(chunk + 1, chunks))]
 
     def work(chunk: int) -> list[Step]:
         stream = stream_of(chunk, chunks)

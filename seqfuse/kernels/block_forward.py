@@ -5,12 +5,15 @@ output passes through memory, where training needs it anyway: an accumulator for
 would not fit the registers, and atomics across heads would move more than the layer does.
 """
 
+from collections.abc import Sequence
+
 import triton.language as tl
 from torch import Tensor
 
 from seqfuse.kernels.device import operands
 from seqfuse.kernels.device.language import device, hidden_zero, kernel, opaque, rounded
 from seqfuse.kernels.device.linear import project
+from seqfuse.kernels.device.norm import Q_SIDE
 from seqfuse.kernels.device.operands import (
     HeadShape,
     Linear,
@@ -24,8 +27,10 @@ from seqfuse.kernels.device.operands import (
 )
 from seqfuse.kernels.device.projection import (
     Projected,
-    project_apart,
+    project_keys,
+    project_side,
     project_together,
+    qkv_layers,
     shared_epilogue,
 )
 from seqfuse.kernels.device.rope import Angles, hold_angles
@@ -55,7 +60,9 @@ def own_tile(packing: Packing, counter: tl.tensor, BLOCK_M: tl.constexpr) -> Pac
 @kernel
 def block_forward(
     X: Strided,
-    qkv_layer: Linear,
+    q_layer: Linear,
+    k_layer: Linear,
+    v_layer: Linear,
     out_layer: Linear,
     Y: Strided,
     wanted: Projected,
@@ -74,22 +81,42 @@ def block_forward(
 ) -> None:
     held: Angles = ()
     # Training's stores, a bias and dropout each need the registers that the angles would take.
-    if shape.SMALL and lse is None and masks.bias is None and masks.drop is None:
+    if k_layer is None and lse is None and masks.bias is None and masks.drop is None:
         held = hold_angles(qk_transform, own_tile(packing, heads, BLOCK_M).tokens, shape, True)
-    for number in tl.range(0, out_layer.INPUTS // shape.DIM, disable_licm=True, num_stages=1):
+    KEY_WIDTH: tl.constexpr = out_layer.INPUTS if k_layer is None else k_layer.OUTPUTS
+    Q_PER_KV: tl.constexpr = out_layer.INPUTS // KEY_WIDTH
+    for number in tl.range(0, KEY_WIDTH // shape.DIM, disable_licm=True, num_stages=1):
         head = opaque(tl.cast(number, tl.int32))  # or each tensor would get a running pointer
         tokens = own_tile(packing, head, BLOCK_M).tokens
-        if shape.SMALL:
-            q, k, v = project_together(X, qkv_layer, tokens, head, shape, PRECISION, BLOCK_K)
+        if k_layer is None:
+            q, k, v = project_together(X, q_layer, tokens, head, shape, PRECISION, BLOCK_K)
             if lse is not None:  # training stores q, k and v
                 tokens = own_tile(packing, head, BLOCK_M).tokens
             q, k = shared_epilogue(q, k, v, wanted, held, qk_transform, tokens, head, shape)
+            tile = own_tile(packing, head, BLOCK_M)
+            attend_packed(q, k, v, out, lse, tile, head, masks, shape, scoring, PRECISION)
         else:
-            q, k, v = project_apart(
-                X, qkv_layer, wanted, qk_transform, tokens, head, shape, PRECISION, BLOCK_K
+            k, v = project_keys(
+                X, k_layer, v_layer, wanted, qk_transform, tokens, head, shape, PRECISION, BLOCK_K
             )
-        tile = own_tile(packing, head, BLOCK_M)
-        attend_packed(q, k, v, out, lse, tile, head, masks, shape, scoring, PRECISION)
+            for offset in tl.range(0, Q_PER_KV, disable_licm=True, num_stages=1):
+                query = opaque(head * Q_PER_KV + offset)
+                rows = own_tile(packing, query, BLOCK_M).tokens
+                q = project_side(
+                    X,
+                    q_layer,
+                    Q_SIDE,
+                    wanted.raw_q,
+                    wanted.q,
+                    qk_transform,
+                    rows,
+                    query,
+                    shape,
+                    PRECISION,
+                    BLOCK_K,
+                )
+                tile = own_tile(packing, query, BLOCK_M)
+                attend_packed(q, k, v, out, lse, tile, query, masks, shape, scoring, PRECISION)
 
     tl.debug_barrier()  # each thread goes on to read rows that others stored
     tokens = own_tile(packing, heads, BLOCK_M).tokens
@@ -103,7 +130,7 @@ def block_forward(
 
 def launch(
     x: Tensor,
-    qkv_layer: tuple[Tensor, Tensor | None],
+    layers: Sequence[tuple[Tensor, Tensor | None]],
     out_layer: tuple[Tensor, Tensor | None],
     y: Tensor,
     saved: tuple[Tensor, Tensor, Tensor, Tensor] | None,
@@ -111,11 +138,14 @@ def launch(
     spec: Spec,
     tile: Tile,
 ) -> Launch:
-    """The launch that fills `y` and `out`, and in training `saved`: raw q and k, v and lse."""
+    """The launch that fills `y` and `out`, and in training `saved`: raw q and k, v and lse.
+
+    `layers` are as in `qkv_layers`.
+    """
     raw_q, raw_k, v, lse = map(optional, saved or (None,) * 4)
     arguments = (
         as_one_head(x),
-        operands.linear_layer(*qkv_layer),
+        *qkv_layers(layers),
         operands.linear_layer(*out_layer),
         as_one_head(y),
         Projected(raw_q, raw_k, v),

@@ -9,6 +9,7 @@ from seqfuse.kernels.device.head import (
     all_dots,
     as_accumulators,
     load_head,
+    product,
     scaled,
     store_head,
     zero_head,
@@ -17,7 +18,17 @@ from seqfuse.kernels.device.language import device, hidden_zero, kernel, rounded
 from seqfuse.kernels.device.masks import (
     undropped,
 )
-from seqfuse.kernels.device.norm import new_partials, norm_gradient, transformed
+from seqfuse.kernels.device.norm import (
+    BIAS,
+    K_SIDE,
+    Q_SIDE,
+    load_parameter,
+    new_partials,
+    standardised,
+    standardised_back,
+    store_partials,
+    transformed,
+)
 from seqfuse.kernels.device.operands import (
     HeadShape,
     PackedMasks,
@@ -48,7 +59,7 @@ from seqfuse.layout.spec import Spec
 @device
 def transformed_as_accumulators(
     raw: Head,
-    weight: tl.tensor,
+    SIDE: tl.constexpr,
     angles: Angles,
     qk_transform: Transform,
     tokens: Tokens,
@@ -58,9 +69,9 @@ def transformed_as_accumulators(
 
     One load of the angles then serves both directions.
     """
-    if qk_transform.rope is not None or weight is not None:
+    if qk_transform.rope is not None or qk_transform[SIDE] is not None:
         x = as_accumulators(raw, shape)
-        raw = transformed(x, weight, angles, qk_transform, tokens, shape, raw[0].dtype, True)
+        raw = transformed(x, SIDE, angles, qk_transform, tokens, shape, raw[0].dtype, True)
     return raw
 
 
@@ -69,19 +80,23 @@ def store_gradient(
     target: Strided,
     grad: Head,
     raw: Strided,
-    weight: tl.tensor,
+    SIDE: tl.constexpr,
     partials: tl.tensor,
-    eps: tl.tensor,
+    qk_transform: Transform,
     used: Tokens,
     tokens: Tokens,
     head: tl.tensor,
     shape: HeadShape,
 ) -> None:
     """Carry `grad` back through the norm of the `used` tokens, if there is one, and store it."""
-    if weight is not None:
-        x, slot = as_accumulators(load_head(raw, used, head, shape), shape), tl.program_id(0)
-        weight += 8 * hidden_zero(head)  # or its address would wait in registers since the norm
-        grad = norm_gradient(grad, x, weight, partials, slot, eps, used, shape, True)
+    if qk_transform[SIDE] is not None:
+        x = as_accumulators(load_head(raw, used, head, shape), shape)
+        # Or the weight's address would wait in registers since the norm.
+        weight = qk_transform[SIDE] + 8 * hidden_zero(head)
+        unit, inverse = standardised(x, qk_transform, used, shape, 0, True)
+        store_partials(partials, tl.program_id(0), grad, unit, qk_transform[SIDE + BIAS], shape)
+        grad = product(grad, load_parameter(weight, shape, True))
+        grad = standardised_back(grad, unit, inverse, qk_transform, used, shape, 0, True)
     store_head(target, tokens, head, shape, grad)
 
 
@@ -119,8 +134,8 @@ def short_backward(
     if BLOCK_M <= 64:  # the scores of a larger tile leave no registers for them
         held = hold_angles(qk_transform, tokens, shape, True)
     angles = angles_of(held, qk_transform, tokens, head, shape, True)
-    q = transformed_as_accumulators(q, qk_transform.q_norm, angles, qk_transform, tokens, shape)
-    k = transformed_as_accumulators(k, qk_transform.k_norm, angles, qk_transform, keys, shape)
+    q = transformed_as_accumulators(q, Q_SIDE, angles, qk_transform, tokens, shape)
+    k = transformed_as_accumulators(k, K_SIDE, angles, qk_transform, keys, shape)
 
     tile = packed_groups(packing, number, hidden_zero(head), BLOCK_M)
     tokens, keys = tile.tokens, as_keys(tile, masks)
@@ -147,12 +162,8 @@ def short_backward(
             dk = rotated_back(dk, turned, qk_transform, shape, k[0].dtype)
     tile = packed_groups(packing, number, hidden_zero(head), BLOCK_M)
     tokens, keys = tile.tokens, as_keys(tile, masks)
-    store_gradient(
-        dQ, dq, Q, qk_transform.q_norm, q_partials, qk_transform.eps, tokens, tokens, head, shape
-    )
-    store_gradient(
-        dK, dk, K, qk_transform.k_norm, k_partials, qk_transform.eps, keys, tokens, head, shape
-    )
+    store_gradient(dQ, dq, Q, Q_SIDE, q_partials, qk_transform, tokens, tokens, head, shape)
+    store_gradient(dK, dk, K, K_SIDE, k_partials, qk_transform, keys, tokens, head, shape)
 
 
 def launch(
@@ -163,10 +174,10 @@ def launch(
     spec: Spec,
     tile: Tile,
 ) -> tuple[Launch, Tensor | None, Tensor | None]:
-    """The launch that fills `grads`, and the partial sums for the norm weights of q and of k."""
+    """The launch that fills `grads`, and the partial sums for the norms of q and of k."""
     q = inputs[0]
     programs = tile_count(q.shape[0], spec.groups, tile) * q.shape[2]
-    partials = new_partials(spec.q_norm, programs), new_partials(spec.k_norm, programs)
+    partials = new_partials(spec.norms.q, programs), new_partials(spec.norms.k, programs)
     tensors = map(optional, (*inputs, dout, dlse, *grads))
     arguments = *tensors, *partials, *shared_arguments(q, spec)
     return Launch(short_backward, tile, programs, arguments), *partials

@@ -8,7 +8,7 @@ from seqfuse.kernels.device.head import (
     widen,
 )
 from seqfuse.kernels.device.language import hidden_zero, kernel
-from seqfuse.kernels.device.norm import transformed
+from seqfuse.kernels.device.norm import K_SIDE, Q_SIDE, transformed
 from seqfuse.kernels.device.operands import (
     HeadShape,
     PackedMasks,
@@ -66,12 +66,8 @@ def short_forward(
         tokens, keys = tile.tokens, as_keys(tile, masks)
         q, k = load_head(Q, tokens, head, shape), load_head(K, keys, head, shape)
         angles = angles_of(held, qk_transform, tokens, head, shape, False)
-        q = transformed(
-            widen(q), qk_transform.q_norm, angles, qk_transform, tokens, shape, q[0].dtype, False
-        )
-        k = transformed(
-            widen(k), qk_transform.k_norm, angles, qk_transform, keys, shape, k[0].dtype, False
-        )
+        q = transformed(widen(q), Q_SIDE, angles, qk_transform, tokens, shape, q[0].dtype, False)
+        k = transformed(widen(k), K_SIDE, angles, qk_transform, keys, shape, k[0].dtype, False)
         v = load_head(V, keys, head, shape)
         again = packed_groups(packing, number, hidden_zero(head, True), BLOCK_M)
         attend_packed(q, k, v, out, lse, again, head, masks, shape, scoring, PRECISION)

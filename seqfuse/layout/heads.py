@@ -17,3 +17,9 @@ class HeadLayout(NamedTuple):
     def q_per_kv(self) -> int:
         """How many query heads share one key head."""
         return self.heads // self.key_heads
+
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """The features of one token's q, k and v."""
+        keys = self.key_heads * self.head_dim
+        return self.heads * self.head_dim, keys, keys

@@ -6,6 +6,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+# The parts of a sequence with replicated tokens: those in front, the others, those at the back.
+FRONT, SHARD, BACK = range(3)
+
+
+def part_rows(tokens: int, ends: tuple[int, int]) -> tuple[slice, slice, slice]:
+    """The rows of each part, among `tokens` that begin and end with so many replicated ones."""
+    front, end = ends[0], tokens - ends[1]
+    return slice(0, front), slice(front, end), slice(end, tokens)
+
 
 def chunk_sizes(length: int, ranks: int) -> tuple[int, ...]:
     """Shard sizes as `torch.chunk` and DTensor cut them: 5 on 4 ranks is (2, 2, 1, 0)."""

@@ -6,7 +6,7 @@ Below the public functions every activation is `[B, tokens, heads, D]`, with any
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ from seqfuse.core.dtypes import wide
 from seqfuse.layout.cache import cached, capturing, lasting
 from seqfuse.layout.groups import Groups
 from seqfuse.layout.patterns import Walk
-from seqfuse.layout.shards import Grid
+from seqfuse.layout.qk_norm import NO_NORMS, Norms
+from seqfuse.layout.shards import FRONT, SHARD, Grid, part_rows
 
 # A weight that backward rebuilds from a log-sum-exp of x is off by about x roundings.
 LARGE_LSE = 64.0
@@ -35,6 +36,12 @@ class Rotary:
     def at(self, rows: Tensor) -> "Rotary":
         """The same tables, addressed from memory that holds only `rows`."""
         return replace(self, entries=rows if self.entries is None else self.entries[rows])
+
+    def within(self, rows: slice) -> "Rotary":
+        """`at`, for consecutive rows."""
+        if self.entries is not None:
+            return replace(self, entries=self.entries[rows])
+        return replace(self, cos=self.cos[:, rows], sin=self.sin[:, rows])
 
 
 class RopeAddressing(NamedTuple):
@@ -111,6 +118,13 @@ class Dropout:
     first_key: int = 0
 
 
+class Context(NamedTuple):
+    """The second stream of joint attention: tokens at one end, with norms of their own."""
+
+    norms: Norms
+    ends: tuple[int, int]  # how many of them this memory holds, in front and at the back
+
+
 @dataclass(frozen=True, eq=False)
 class Spec:
     """What a backend computes: normalise q and k, rotate them, then attend along `walk`.
@@ -122,9 +136,10 @@ class Spec:
     scale: float
     features: frozenset[str]  # those that the call uses; a backend must support all of them
     softcap: float | None = None
-    q_norm: Tensor | None = None  # [D]
-    k_norm: Tensor | None = None
+    norms: Norms = NO_NORMS
+    context: Context | None = None
     norm_eps: float = 1e-6
+    centred: bool = False  # whether the norms are layer norms
     rotary: Rotary | None = None
     bias: Tensor | None = None  # [B or 1, heads or 1, Lq or 1, Lk or 1]
     key_ranges: KeyRanges | None = None
@@ -132,6 +147,7 @@ class Spec:
     # These are only some of the queries' keys. Backward is given the output and the log-sum-exp
     # over all of them, and must not normalise the weights again. Never with a bias.
     partial: bool = False
+    needs_lse: bool = True  # whether anything will read the log-sum-exp
 
     @property
     def groups(self) -> Groups:
@@ -144,14 +160,45 @@ class Spec:
     @property
     def transforms(self) -> bool:
         """Whether q or k is changed before attention."""
-        return self.q_norm is not None or self.k_norm is not None or self.rotary is not None
+        return self.norms is not NO_NORMS or self.rotary is not None or self.context is not None
+
+    def across_heads(self, head_dim: int) -> bool:
+        """Whether a norm needs all heads of a token at once."""
+        context = self.context is not None and self.context.norms.across_heads(head_dim)
+        return context or self.norms.across_heads(head_dim)
+
+    def alike_for_all_heads(self, head_dim: int) -> bool:
+        """Whether every head of every token is normalised alone, and with the same parameters.
+
+        Only then can an attention kernel do it to the head that it has loaded.
+        """
+        return self.context is None and not self.norms.across_heads(head_dim)
+
+    def for_part(self, part: int, rows: slice) -> "Spec":
+        """Norm and RoPE for memory that holds only `rows`, which lie in one part of a sequence."""
+        norms = self.norms if part == SHARD or self.context is None else self.context.norms
+        return replace(
+            self, norms=norms, context=None, rotary=self.rotary and self.rotary.within(rows)
+        )
+
+    def for_rows(self, rows: slice, tokens: int) -> "Spec":
+        """`for_part`, for the `rows` of one stream among so many `tokens`."""
+        own = self.context is None or rows == part_rows(tokens, self.context.ends)[SHARD]
+        return self.for_part(SHARD if own else FRONT, rows)
+
+    def streams(self, tokens: int) -> list[tuple[int, slice, "Spec"]]:
+        """Each stream's part, its rows among these `tokens`, and its own norm and RoPE."""
+        if self.context is None:
+            return [(SHARD, slice(None), self)]
+        parts = enumerate(part_rows(tokens, self.context.ends))
+        return [(n, rows, self.for_part(n, rows)) for n, rows in parts if rows.stop > rows.start]
 
     def without_transforms(self) -> "Spec":
         """The same attention, for q and k that are normalised and rotated already."""
         if not self.transforms:
             return self
         plain = self.features - TRANSFORMS
-        return replace(self, features=plain, q_norm=None, k_norm=None, rotary=None)
+        return replace(self, features=plain, norms=NO_NORMS, context=None, rotary=None)
 
     def for_tokens(self, groups: Groups, keys: Groups, rows: Tensor, entries: Tensor) -> "Spec":
         """The same attention in memory that holds only `rows`, whose table holds `entries`."""
@@ -177,27 +224,41 @@ class Spec:
 class SpecGrads:
     """Sums into which backward adds the gradients of a spec's tensors. None is not wanted."""
 
-    q_norm: Tensor | None = None
-    k_norm: Tensor | None = None
+    norms: Norms = NO_NORMS
+    context_norms: Norms | None = None  # None if the spec has no `context`
     bias: Tensor | None = None
 
     @classmethod
     def zeros(cls, spec: Spec, bias: bool) -> "SpecGrads":
-        """Sums of at least float32 for the norm weights, and for the bias if `bias`."""
+        """Sums of at least float32 for the norms' parameters, and for the bias if `bias`."""
+
+        def zeros(like: Tensor) -> Tensor:
+            return like.new_zeros(like.shape, dtype=wide(like.dtype))
+
+        context = None if spec.context is None else spec.context.norms.map(zeros)
+        wanted = bias and spec.bias is not None
         return cls(
-            *(
-                None if t is None else t.new_zeros(t.shape, dtype=wide(t.dtype))
-                for t in (spec.q_norm, spec.k_norm, spec.bias if bias else None)
-            )
+            spec.norms.map(zeros), context, zeros(cast(Tensor, spec.bias)) if wanted else None
         )
+
+    @property
+    def tensors(self) -> tuple[Tensor | None, ...]:
+        """The sums, in the order of the learned options of `ops/options.py`."""
+        q, k, *biases = self.norms.tensors
+        return q, k, self.bias, *biases, *(self.context_norms or NO_NORMS).tensors
 
     def for_heads(self, heads: slice) -> "SpecGrads":
         return self if self.bias is None else replace(self, bias=part(self.bias, 1, heads))
 
+    def for_part(self, part: int) -> "SpecGrads":
+        """The sums for `Spec.for_part`."""
+        own = part == SHARD or self.context_norms is None
+        return SpecGrads(self.norms if own else cast(Norms, self.context_norms))
+
     def add_(self, other: "SpecGrads") -> None:
-        for name, total in vars(self).items():
-            if total is not None:
-                total.add_(getattr(other, name))
+        for total, more in zip(self.tensors, other.tensors, strict=True):
+            if total is not None and more is not None:
+                total.add_(more)
 
 
 def part(tensor: Tensor, dim: int, index: slice) -> Tensor:

@@ -5,7 +5,9 @@ import sys
 from seqfuse.lazy import context, record
 from seqfuse.lazy.context import LazyInitContext
 from seqfuse.nn.cross_attention import CrossAttention
+from seqfuse.nn.joint_attention import JointAttention
 from seqfuse.nn.multihead_attention.module import MultiheadAttention
+from seqfuse.nn.norm import RMSNorm
 from seqfuse.nn.self_attention import SelfAttention
 from seqfuse.tensor_parallel import (
     attention,
@@ -20,8 +22,10 @@ from seqfuse.tensor_parallel.parallel_linear import ColumnParallelLinear, RowPar
 __all__ = [
     "ColumnParallelLinear",
     "CrossAttention",
+    "JointAttention",
     "LazyInitContext",
     "MultiheadAttention",
+    "RMSNorm",
     "RowParallelLinear",
     "SelfAttention",
     "TensorParallelAttention",

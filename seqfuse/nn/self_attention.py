@@ -1,7 +1,6 @@
 """Self-attention over a token grid."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,26 +8,32 @@ from torch import Tensor, nn
 from seqfuse.comm.agreement import raising_together
 from seqfuse.comm.group import SequenceParallel
 from seqfuse.core import checks
-from seqfuse.core.modules import LINEARS, reason_to_call, takes_dtensors
+from seqfuse.core.modules import takes_dtensors
 from seqfuse.core.records import replaced
 from seqfuse.core.tensors import Device, is_dtensor
+from seqfuse.layout.heads import HeadLayout
 from seqfuse.layout.rope import Rope
-from seqfuse.nn.norm import RMSNorm
+from seqfuse.nn.children import Children, head_layout
+from seqfuse.nn.norm import ACROSS_HEADS, NormChildren, new_norms, reason_to_call_norms
 from seqfuse.ops import api, attention_checks
-from seqfuse.ops.api import Request
+from seqfuse.ops.request import Request, checked_softcap, unwrap
 
 
 class SelfAttention(nn.Module):
     """QKV projection, QK norm, RoPE, attention within windows, and output projection.
 
     Args:
-        dim: the width C of the tokens; `num_heads` must divide it.
+        dim: the width C of the tokens. Without `head_dim`, `num_heads` must divide it.
         window, shift, causal: the pattern, as in `seqfuse.attention`. On a `[T, H, W]` grid,
             `(-1, 1, 1)` is temporal, `(1, -1, -1)` spatial and `(-1, 8, 8)` windowed attention.
-        qk_norm: RMSNorm on each head of q and k, with one weight for all heads.
+        qk_norm: `"rms"` (or True) and `"layer"` normalise each head of q and k, with parameters
+            that the heads share. `"rms_across_heads"` normalises all heads of a token together.
         dropout: on the attention weights, in training.
         parallel: the input is this rank's shard of the sequence.
         softcap: t > 0 makes a score `t·tanh(scale·q·k / t)`.
+        num_kv_heads: the heads of k and v, a divisor of `num_heads`; by default, as many.
+        head_dim: the size D of a head; `dim / num_heads` by default.
+        scale: of the scores; `D ** -0.5` by default.
 
     The state is `qkv`, `q_norm`, `k_norm` and `proj`, as in Open-Sora's attention.
 
@@ -38,7 +43,11 @@ class SelfAttention(nn.Module):
         torch.Size([2, 4, 12, 20, 64])
     """
 
-    softcap: float | None = None  # for modules that were pickled without it
+    # For modules that were pickled without them.
+    softcap: float | None = None
+    scale: float | None = None
+    num_kv_heads: int | None = None
+    norm_across_heads = False
 
     def __init__(
         self,
@@ -49,33 +58,37 @@ class SelfAttention(nn.Module):
         shift: Sequence[int] | None = None,
         causal: bool = False,
         qkv_bias: bool = True,
-        qk_norm: bool = False,
+        qk_norm: bool | str = False,
         norm_eps: float = 1e-6,
         dropout: float = 0.0,
         parallel: SequenceParallel | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
         softcap: float | None = None,
+        num_kv_heads: int | None = None,
+        head_dim: int | None = None,
+        out_bias: bool = True,
+        scale: float | None = None,
     ) -> None:
         super().__init__()
-        self.head_dim = checks.head_size("dim", dim, num_heads)
+        layout = head_layout(dim, num_heads, num_kv_heads, head_dim)
+        _, self.num_kv_heads, self.head_dim = layout
         attention_checks.window(window, shift, None)
-        for name, value in (("causal", causal), ("qkv_bias", qkv_bias), ("qk_norm", qk_norm)):
+        for name, value in (("causal", causal), ("qkv_bias", qkv_bias), ("out_bias", out_bias)):
             checks.flag(name, value)
         attention_checks.parallel_type(parallel)
-        norm_eps = checks.number("norm_eps", norm_eps, 0)
         self.dim, self.num_heads, self.causal, self.parallel = dim, num_heads, causal, parallel
         self.window = None if window is None else tuple(window)
         self.shift = None if shift is None else tuple(shift)
         self.dropout = checks.number("dropout", dropout, 0, 1)
-        self.softcap = api.checked_softcap(softcap)
+        self.softcap = checked_softcap(softcap)
+        self.scale = None if scale is None else checks.number("scale", scale)
+        norms = new_norms(qk_norm, layout, norm_eps, device, dtype)
+        self.norm_across_heads = qk_norm == ACROSS_HEADS
 
-        def norm() -> nn.Module:
-            return RMSNorm(self.head_dim, norm_eps, device, dtype) if qk_norm else nn.Identity()
-
-        self.qkv = nn.Linear(dim, 3 * dim, qkv_bias, device, dtype)
-        self.q_norm, self.k_norm = norm(), norm()
-        self.proj = nn.Linear(dim, dim, True, device, dtype)
+        self.qkv = nn.Linear(dim, sum(layout.widths), qkv_bias, device, dtype)
+        self.q_norm, self.k_norm = norms
+        self.proj = nn.Linear(layout.widths[0], dim, out_bias, device, dtype)
 
     def forward(
         self,
@@ -100,95 +113,65 @@ class SelfAttention(nn.Module):
             shard_sizes=shard_sizes,
             replicated=replicated,
             softcap=self.softcap,
+            scale=checks.constant(self.scale),
         )
-        children = Children(self.qkv, self.q_norm, self.k_norm, self.proj)
-        return self_attention(children, x, self.dim, self.num_heads, request)
+        norms = NormChildren(self.q_norm, self.k_norm, self.norm_across_heads)
+        layout = HeadLayout(self.num_heads, self.num_kv_heads or self.num_heads, self.head_dim)
+        return self_attention(Children(self.qkv, norms, self.proj), x, self.dim, layout, request)
 
     def extra_repr(self) -> str:
-        names = ("window", "shift", "causal", "dropout", "softcap", "parallel")
-        options = [f"{name}={getattr(self, name)}" for name in names if getattr(self, name)]
-        return ", ".join([f"{self.dim}, num_heads={self.num_heads}", *options])
+        return described(
+            self, "window", "shift", "causal", "dropout", "scale", "softcap", "parallel"
+        )
 
 
-class Children(NamedTuple):
-    """The submodules of a self-attention layer. Any may have been wrapped, hooked or replaced."""
-
-    qkv: nn.Module
-    q_norm: nn.Module
-    k_norm: nn.Module
-    proj: nn.Module
+def described(layer: nn.Module, *options: str) -> str:
+    """A layer's sizes, and those of its `options` that are set, as its `extra_repr`."""
+    dim, heads, key_heads, head_dim = (
+        getattr(layer, name) for name in ("dim", "num_heads", "num_kv_heads", "head_dim")
+    )
+    words = [f"{dim}, num_heads={heads}"]
+    words += [f"num_kv_heads={key_heads}"] * (key_heads not in (None, heads))
+    words += [f"head_dim={head_dim}"] * (heads * head_dim != dim)
+    return ", ".join(words + [f"{n}={getattr(layer, n)}" for n in options if getattr(layer, n)])
 
 
 def self_attention(
     children: Children,
     x: Tensor,
     width: int,
-    heads: int,
-    request: api.Request,
+    layout: HeadLayout,
+    request: Request,
     rotate: Callable[[Tensor], Tensor] | None = None,
     rotate_first: bool = False,
 ) -> Tensor:
     """The layer on `x[B, *grid, width]`: as one op where that is safe, else by calling `children`.
 
+    If only the projections must be called, as under LoRA, the op still does the norm and RoPE.
+
     Args:
         rotate: turns this rank's q or k `[B, *grid, heads, D]`, where tables in `request` cannot.
         rotate_first: do so before the norm.
     """
-    qkv, q_norm, k_norm, proj = children
-    if is_dtensor(x) and not takes_dtensors(qkv):
-        layout, request = api.unwrap("x", x, x.dim() - 1, request)
-        local = layout.local("x", x)
-        return layout.wrap(
-            self_attention(children, local, width, heads, request, rotate, rotate_first)
+    replicas = is_dtensor(x)
+    if replicas and not takes_dtensors(children.qkv):
+        mesh, request = unwrap("x", x, x.dim() - 1, request)
+        local = mesh.local("x", x)
+        return mesh.wrap(
+            self_attention(children, local, width, layout, request, rotate, rotate_first)
         )
     with raising_together(request.peers):
-        if not is_dtensor(x):  # otherwise the op or the children check it
+        if not replicas:  # otherwise the op or the children check it
             attention_checks.tokens("x", x, width)
-        unfused = unfused_reason(children, replicas=is_dtensor(x))
+        call_norms = reason_to_call_norms([children.norms], layout, x, replicas)
         if rotate is not None:
-            unfused = unfused or "rope is called on q and k, between the projections"
+            call_norms = call_norms or "rope is called on q and k, between the projections"
+        unfused = children.reason_to_call_linears(replicas) or call_norms
+        norm = None if call_norms else children.norms.as_argument(x)
         if unfused is not None:
-            q, k, v = _project(children, x, heads, rotate, rotate_first)
-    if unfused is not None:
-        y: Tensor = proj(api.attend(q, k, v, replaced(request, unfused=unfused))[0].flatten(-2))
-        return y
-    assert isinstance(qkv, nn.Linear) and isinstance(proj, nn.Linear)
-    if isinstance(q_norm, RMSNorm) and isinstance(k_norm, RMSNorm):
-        request = replaced(
-            request, q_norm_weight=q_norm.weight, k_norm_weight=k_norm.weight, norm_eps=q_norm.eps
-        )
-    return api.attend_block(x, (qkv.weight, qkv.bias), (proj.weight, proj.bias), heads, request)
-
-
-def unfused_reason(children: Children, replicas: bool = False) -> str | None:
-    """Why the children must be called one by one, or None if one op can read their weights."""
-    qkv, q_norm, k_norm, proj = children
-    norms = (nn.Identity,) if type(q_norm) is nn.Identity else (RMSNorm,)
-    for name, child, kinds in (
-        ("qkv", qkv, LINEARS),
-        ("proj", proj, LINEARS),
-        ("q_norm", q_norm, norms),
-        ("k_norm", k_norm, norms),
-    ):
-        if reason := reason_to_call(child, kinds, replicas):
-            return f"{name} {reason}"
-    if isinstance(q_norm, RMSNorm) and checks.constant(q_norm.eps) != checks.constant(k_norm.eps):
-        return "q_norm and k_norm differ in eps"
-    return None
-
-
-def _project(
-    children: Children,
-    x: Tensor,
-    heads: int,
-    rotate: Callable[[Tensor], Tensor] | None,
-    rotate_first: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    packed = children.qkv(x)
-    q, k, v = torch.unflatten(packed, -1, (3, heads, packed.shape[-1] // (3 * heads))).unbind(-3)
-    if rotate is not None and rotate_first:
-        q, k = rotate(q), rotate(k)
-    q, k = children.q_norm(q), children.k_norm(k)
-    if rotate is not None and not rotate_first:
-        q, k = rotate(q), rotate(k)
-    return q.to(v.dtype), k.to(v.dtype), v
+            q, k, v = children.project(x, layout, call_norms is not None, rotate, rotate_first)
+    request = replaced(request, qk_norm=norm, num_kv_heads=layout.key_heads, unfused=unfused)
+    if unfused is None:
+        return api.attend_block(x, *children.layers, layout.heads, request)
+    y: Tensor = children.proj(api.attend(q, k, v, request)[0].flatten(-2))
+    return y

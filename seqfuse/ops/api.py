@@ -6,53 +6,27 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from seqfuse.comm.agreement import peers_of, raising_together
-from seqfuse.comm.dtensor import DTensorLayout
+from seqfuse.comm.agreement import raising_together
 from seqfuse.comm.group import SequenceParallel
 from seqfuse.core import checks
 from seqfuse.core.autocast import NO_CONTEXT, autocast_all, without_autocast
 from seqfuse.core.records import replaced
 from seqfuse.core.tensors import is_dtensor
-from seqfuse.core.torch_internals import any_autocast_enabled, below_autograd, is_exporting
+from seqfuse.core.torch_internals import any_autocast_enabled, below_autograd
 from seqfuse.layout import cache
+from seqfuse.layout.heads import HeadLayout
+from seqfuse.layout.qk_norm import QKNorm
 from seqfuse.layout.rope import Rope
 from seqfuse.ops import attention_checks, attention_op, block_op, eager
 from seqfuse.ops.backends import selection
 from seqfuse.ops.call import Call
 from seqfuse.ops.library import AttentionOp, Tensors
 from seqfuse.ops.options import Options, tensors_of, without_tensors
-from seqfuse.ops.seed import draw_seed
+from seqfuse.ops.request import NORM_EPS, option_tensors, options_of, unwrap
+from seqfuse.ops.request import Request as Request
 
-
-class Request(NamedTuple):
-    """The keyword arguments of a call, as the user gave them."""
-
-    window: Sequence[int] | None = None
-    shift: Sequence[int] | None = None
-    causal: bool = False
-    scale: float | None = None
-    bias: Tensor | None = None
-    key_lengths: Tensor | Sequence[int] | None = None
-    rope: Rope | None = None
-    dropout_p: float = 0.0
-    parallel: SequenceParallel | None = None
-    shard_sizes: Sequence[int] | None = None
-    replicated: Sequence[int] = (0, 0)
-    return_lse: bool = False
-    q_norm_weight: Tensor | None = None
-    k_norm_weight: Tensor | None = None
-    norm_eps: float = 1e-6
-    softcap: float | None = None
-    packed: bool = False
-    any_strides: bool = False  # whether the result need not be contiguous
-    unfused: str | None = None  # why a module runs its projections itself, for `explain`
-
-    @property
-    def peers(self) -> str | None:
-        """The group whose ranks will wait for this one's sizes, if any."""
-        if isinstance(self.parallel, SequenceParallel):
-            return peers_of(self.parallel.group_name, self.shard_sizes)
-        return None
+# A layer's weight and bias. For q, k and v, either may be a tuple with an entry for each.
+Layer = tuple[Any, Any]
 
 
 def attention(
@@ -73,6 +47,7 @@ def attention(
     shard_sizes: Sequence[int] | None = None,
     replicated: Sequence[int] = (0, 0),
     softcap: float | None = None,
+    qk_norm: QKNorm | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Softmax attention within the windows of a token grid.
 
@@ -97,6 +72,7 @@ def attention(
             and after its shard, such as text. The sequence is `[front, *shards, back]`, and
             `shard_sizes` leaves them out. Their gradient is complete once summed over the ranks.
         softcap: t > 0 makes a score `t·tanh(scale·q·k / t)`, before the bias and the masks.
+        qk_norm: normalises q and k, before `rope`.
 
     Returns:
         A tensor shaped like `q`. A query with no key gives zeros, and a log-sum-exp of -inf.
@@ -108,7 +84,7 @@ def attention(
     """
     request = Request(
         window, shift, causal, scale, bias, key_lengths, rope, dropout_p,
-        parallel, shard_sizes, replicated, return_lse, softcap=softcap,
+        parallel, shard_sizes, replicated, return_lse, softcap=softcap, qk_norm=qk_norm,
     )  # fmt: skip
     out, lse = attend(q, k, v, request)
     return (out, lse) if return_lse else out
@@ -116,8 +92,8 @@ def attention(
 
 def attention_block(
     x: Tensor,
-    qkv_weight: Tensor,
-    qkv_bias: Tensor | None,
+    qkv_weight: Tensor | Sequence[Tensor],
+    qkv_bias: Tensor | Sequence[Tensor | None] | None,
     out_weight: Tensor,
     out_bias: Tensor | None,
     num_heads: int,
@@ -130,21 +106,28 @@ def attention_block(
     key_lengths: Tensor | Sequence[int] | None = None,
     q_norm_weight: Tensor | None = None,
     k_norm_weight: Tensor | None = None,
-    norm_eps: float = 1e-6,
+    norm_eps: float = NORM_EPS,
     rope: Rope | None = None,
     dropout_p: float = 0.0,
     parallel: SequenceParallel | None = None,
     shard_sizes: Sequence[int] | None = None,
     replicated: Sequence[int] = (0, 0),
     softcap: float | None = None,
+    qk_norm: QKNorm | None = None,
+    num_kv_heads: int | None = None,
 ) -> Tensor:
-    """A whole self-attention layer: QKV projection, QK RMSNorm, RoPE, attention, output projection.
+    """A whole self-attention layer: QKV projection, QK norm, RoPE, attention, output projection.
 
     Args:
         x: `[B, *grid, C]`.
-        qkv_weight: `[3·num_heads·D, C]`: the rows of q, then k, then v, each head by head.
+        qkv_weight: `[(num_heads + 2·num_kv_heads)·D, C]`: the rows of q, then k, then v, each head
+            by head. Or a tuple `(q, k, v)` of weights, which are not concatenated.
+        qkv_bias: one entry for each of those rows. Or a tuple, whose entries may be None.
         out_weight: `[outputs, num_heads·D]`.
-        q_norm_weight, k_norm_weight: `[D]`, shared by the heads. None is no norm.
+        q_norm_weight, k_norm_weight, norm_eps: short for
+            `qk_norm=QKNorm(q_norm_weight, k_norm_weight, eps=norm_eps)`.
+        num_kv_heads: the heads of k and v, a divisor of `num_heads`; by default, as many. Query
+            head h reads key head `h // (num_heads / num_kv_heads)`.
 
     The other arguments are those of `attention`.
 
@@ -159,6 +142,7 @@ def attention_block(
     request = Request(
         window, shift, causal, scale, bias, key_lengths, rope, dropout_p,
         parallel, shard_sizes, replicated, False, q_norm_weight, k_norm_weight, norm_eps, softcap,
+        qk_norm, num_kv_heads,
     )  # fmt: skip
     return attend_block(x, (qkv_weight, qkv_bias), (out_weight, out_bias), num_heads, request)
 
@@ -173,20 +157,76 @@ def attend(q: Tensor, k: Tensor, v: Tensor, request: Request) -> tuple[Tensor, T
     return outputs[0], outputs[1]
 
 
-def attend_block(
-    x: Tensor,
-    qkv: tuple[Tensor, Tensor | None],
-    out: tuple[Tensor, Tensor | None],
-    heads: int,
-    request: Request,
-) -> Tensor:
+def attend_block(x: Tensor, qkv: Layer, out: Layer, heads: int, request: Request) -> Tensor:
     """`attention_block` with its options as one value, and each layer as (weight, bias)."""
     if is_dtensor(x):
         layout, request = unwrap("x", x, x.dim() - 1, request)
-        qkv = layout.whole("qkv_weight", qkv[0]), layout.whole("qkv_bias", qkv[1])
-        out = layout.whole("out_weight", out[0]), layout.whole("out_bias", out[1])
+
+        def whole(name: str, value: Any) -> Any:
+            if _is_tuple(value):
+                return [layout.whole(name, each) for each in value]
+            return layout.whole(name, value)
+
+        qkv = whole("qkv_weight", qkv[0]), whole("qkv_bias", qkv[1])
+        out = whole("out_weight", out[0]), whole("out_bias", out[1])
         return layout.wrap(attend_block(layout.local("x", x), qkv, out, heads, request))
-    return _run(block_op.OP, _check_block, (x, *qkv, *out), heads, request)[0]
+    if not (_is_tuple(qkv[0]) or _is_tuple(qkv[1])):
+        return _run(block_op.OP, _check_block, (x, *qkv, *out), heads, request)[0]
+    with raising_together(request.peers):
+        operands = x, *_separate(qkv, heads, request.num_kv_heads), *out
+    return _run(block_op.SEPARATE_OP, _check_block, operands, heads, request)[0]
+
+
+def attend_joint(
+    streams: Sequence[tuple[Tensor, Layer, Layer]],
+    heads: int,
+    context_first: bool,
+    request: Request,
+) -> tuple[Tensor, Tensor]:
+    """A layer over two streams, x and then the context, each with its two projections.
+
+    Both are `[B, tokens, C]`. Every rank holds the whole context.
+    """
+    operands: list[Tensor | None] = []
+    with raising_together(request.peers):
+        for x, qkv, out in streams:
+            is_packed = not (_is_tuple(qkv[0]) or _is_tuple(qkv[1]))
+            layers = (
+                (*qkv, *[None] * 4) if is_packed else _separate(qkv, heads, request.num_kv_heads)
+            )
+            operands += [x, *layers, *out]
+    request = with_context(request, streams[1][0].shape[1], context_first)
+    outputs = _run(block_op.JOINT_OP, _check_joint, tuple(operands), heads, request)
+    return outputs[0], outputs[1]
+
+
+def with_context(request: Request, tokens: int, first: bool) -> Request:
+    """`request` for a sequence that begins or ends with a context of so many `tokens`."""
+    return replaced(request, joint=True, replicated=(tokens, 0) if first else (0, tokens))
+
+
+def _is_tuple(value: object) -> bool:
+    return isinstance(value, (tuple, list))
+
+
+def _separate(qkv: Layer, heads: int, key_heads: int | None) -> list[Tensor | None]:
+    """The weight and the bias of q, then those of k and of v. A packed one is cut into views."""
+    heads, key_heads = attention_checks.head_counts(heads, key_heads)
+    both = []
+    for name, value in zip(("qkv_weight", "qkv_bias"), qkv, strict=True):
+        if isinstance(value, Tensor):
+            head_dim = attention_checks.packed_rows(name, value, heads, key_heads)
+            value = value.split(list(HeadLayout(heads, key_heads, head_dim).widths))
+        elif value is None:
+            value = None, None, None
+        elif not _is_tuple(value):
+            raise TypeError(f"{name} must be a tensor or a tuple, got {type(value).__name__}")
+        elif len(value) != 3:
+            raise ValueError(f"{name} must have entries for q, k and v, got {len(value)}")
+        both.append(value)
+    for index, weight in enumerate(both[0]):
+        checks.tensor(f"qkv_weight[{index}]", weight)
+    return [tensor for layer in zip(*both, strict=True) for tensor in layer]
 
 
 class _Checked(NamedTuple):
@@ -224,7 +264,7 @@ def _run(
         known = _remember(key, op, operands, options, peers)
     elif known.has_tensors:
         with raising_together(peers):
-            options = known.options._replace(**_option_tensors(request, operands[0]))
+            options = known.options._replace(**option_tensors(request, operands[0]))
     else:
         options = known.options
     with without_autocast(operands[0]) if casts else NO_CONTEXT, below_autograd():
@@ -255,142 +295,27 @@ def _check_attention(operands: Tensors, _: None, request: Request) -> Options:
             attention_checks.same_grid(q, k, name)
     if request.replicated not in ((0, 0), [0, 0]):
         attention_checks.same_grid(q, k, "replicated")
-    heads, head_dim = q.shape[-2:]
-    if request.rope is not None:
-        attention_checks.rope(request.rope, q, head_dim, shared_keys=k.shape[-2] != heads)
-    options = _options(request, operands, q.shape[1:-2], heads, head_dim)
+    layout = HeadLayout(q.shape[-2], k.shape[-2], q.shape[-1])
+    options = options_of(request, operands, q.shape[1:-2], layout)
     if request.parallel is not None and request.parallel.dim > k.dim() - 3:
         raise ValueError(f"k {tuple(k.shape)} has no grid axis {request.parallel.dim} to shard")
     return options
 
 
 def _check_block(operands: Tensors, heads: int, request: Request) -> Options:
-    x, qkv_weight, qkv_bias, out_weight, out_bias = operands
-    attention_checks.tokens("x", x)
-    checks.positive_int("num_heads", heads)
-    attention_checks.layer("qkv", qkv_weight, qkv_bias, x.shape[-1], x)
-    if qkv_weight.shape[0] % (3 * heads):
+    layout = attention_checks.stream("x", "", operands, heads, request.num_kv_heads)
+    return options_of(request, operands, operands[0].shape[1:-1], layout)
+
+
+def _check_joint(operands: Tensors, heads: int, request: Request) -> Options:
+    own, others = operands[: len(operands) // 2], operands[len(operands) // 2 :]
+    x, context = own[0], others[0]
+    layout = attention_checks.stream("x", "", own, heads, request.num_kv_heads)
+    checks.tensor("context", context, x)
+    attention_checks.two_streams(x, context)
+    other = attention_checks.stream("context", "context_", others, heads, request.num_kv_heads)
+    if other.head_dim != layout.head_dim:
         raise ValueError(
-            f"3·num_heads = {3 * heads} must divide the {qkv_weight.shape[0]} rows of qkv_weight"
+            f"context_qkv_weight must give heads of {layout.head_dim}, got {other.head_dim}"
         )
-    head_dim = qkv_weight.shape[0] // (3 * heads)
-    attention_checks.layer("out", out_weight, out_bias, heads * head_dim, x)
-    if request.rope is not None:
-        attention_checks.rope(request.rope, x, head_dim, shared_keys=False)
-    return _options(request, operands, x.shape[1:-1], heads, head_dim)
-
-
-def unwrap(
-    name: str, x: Tensor, axes: int, request: Request, keys: object = None
-) -> tuple[DTensorLayout, Request]:
-    """How the DTensor `x` lies on its mesh, and the request for its local shard.
-
-    Its first `axes` are the batch and the grid. All ranks see the same placements, so all raise.
-    """
-    attention_checks.parallel_type(request.parallel)
-    layout = DTensorLayout.of(name, x, range(axes))
-    parallel, sizes = layout.sharding(request.parallel)
-    if request.replicated not in ((0, 0), [0, 0]):
-        raise ValueError(f"a DTensor has no replicated tokens, got {request.replicated!r}")
-    if request.shard_sizes is not None and tuple(request.shard_sizes) != sizes:
-        raise ValueError(f"shard_sizes must be the DTensor's {sizes}, got {request.shard_sizes}")
-    own_keys = isinstance(keys, Tensor) and keys.shape[:axes] != x.shape[:axes]
-    return layout, replaced(
-        request,
-        parallel=parallel,
-        shard_sizes=None if own_keys else sizes,
-        bias=layout.whole("bias", request.bias),
-        q_norm_weight=layout.whole("q_norm_weight", request.q_norm_weight),
-        k_norm_weight=layout.whole("k_norm_weight", request.k_norm_weight),
-    )
-
-
-def _options(
-    request: Request,
-    operands: Tensors,
-    grid: Sequence[int],
-    heads: int,
-    head_dim: int,
-) -> Options:
-    """Check the options that both ops share."""
-    like, parallel, rope = operands[0], request.parallel, request.rope
-    attention_checks.window(request.window, request.shift, len(grid))
-    checks.flag("causal", request.causal)
-    checks.flag("return_lse", request.return_lse)
-    dropout_p = checks.number("dropout_p", request.dropout_p, 0, 1)
-    for name in ("bias", "key_lengths"):
-        if request.window is not None and getattr(request, name) is not None:
-            raise ValueError(f"{name} indexes the whole sequence, and cannot be used with a window")
-    for name in ("q_norm_weight", "k_norm_weight"):
-        if (weight := getattr(request, name)) is not None:
-            checks.tensor(name, weight, like, same_dtype=False)
-            checks.shaped(name, weight, (head_dim,))
-    front, back = attention_checks.replicated(request.replicated, grid, request.window)
-    if request.bias is not None:
-        attention_checks.bias(request.bias, like)
-    learned = (*operands, request.q_norm_weight, request.k_norm_weight, request.bias)
-    training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in learned)
-    group = attention_checks.sharding(parallel, request.shard_sizes, grid, front + back)
-    scale = None if request.scale is None else checks.varying_number("scale", request.scale)
-    varying_scale = _varying(scale)
-    return Options(
-        heads=heads,
-        window=checks.frozen(request.window),
-        shift=checks.frozen(request.shift),
-        causal=request.causal,
-        scale=scale if varying_scale is None else None,
-        norm_eps=checks.number("norm_eps", request.norm_eps, 0),
-        halves=rope is not None and rope.pairs == "halves",
-        packed=request.packed,
-        dropout_p=dropout_p,
-        return_lse=request.return_lse,
-        group=group,
-        dim=1 if parallel is None else parallel.dim,
-        strategy="auto" if parallel is None else parallel.strategy_name,
-        chunks=None if parallel is None else parallel.chunks,
-        shard_sizes=checks.frozen(request.shard_sizes),
-        backend=selection.requested(),
-        save=training or is_exporting(),
-        front=front,
-        back=back,
-        varying_scale=varying_scale,
-        unfused=request.unfused,
-        softcap=checked_softcap(request.softcap),
-        **_option_tensors(request, like),
-    )
-
-
-def checked_softcap(value: float | None) -> float | None:
-    """`value` as a float. Kernels divide by it in float32, so it must lie well within that."""
-    return None if value is None else checks.number("softcap", value, 1e-30, 1e30)
-
-
-def _option_tensors(request: Request, like: Tensor) -> dict[str, Any]:
-    """The options that are tensors, by name. A repeated call makes these anew, and no others."""
-    bias, rope, lengths = request.bias, request.rope, request.key_lengths
-    return {
-        "q_norm": request.q_norm_weight,
-        "k_norm": request.k_norm_weight,
-        "bias": bias if bias is None or bias.dim() == 4 else bias[(None,) * (4 - bias.dim())],
-        "cos": None if rope is None else rope.cos,
-        "sin": None if rope is None else rope.sin,
-        "key_lengths": None
-        if lengths is None
-        else attention_checks.lengths("key_lengths", lengths, like),
-        # Drawn out here: torch.compile would merge two equal ops that drew it themselves.
-        "seed": draw_seed(like.device) if checks.constant(request.dropout_p) > 0 else None,
-    }
-
-
-def _varying(value: float | None) -> Tensor | None:
-    """`value` as a tensor, once the compiler has seen it change; otherwise None.
-
-    The compiler would compile again for each float that it has to pass to an op.
-    """
-    if value is None or not torch.compiler.is_dynamo_compiling():
-        return None
-    from torch.fx.experimental.symbolic_shapes import has_static_value
-
-    if has_static_value(value):
-        return None
-    return torch.ones((), dtype=torch.float64, device="cpu") * value
+    return options_of(request, operands, (x.shape[1] + context.shape[1],), layout)

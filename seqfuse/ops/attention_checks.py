@@ -4,14 +4,17 @@ They run under Dynamo too, so a message is formatted only once its check has fai
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from seqfuse.comm.collectives import checked_sizes
 from seqfuse.comm.group import SequenceParallel, rank_and_size, ulysses_degree
-from seqfuse.core.checks import fit_int64, frozen, is_int, same_device, shaped, tensor
+from seqfuse.core.checks import fit_int64, frozen, is_int, positive_int, same_device, shaped, tensor
 from seqfuse.core.dtypes import INTEGERS
+from seqfuse.layout.heads import HeadLayout
+from seqfuse.layout.qk_norm import QKNorm
 from seqfuse.layout.rope import Rope
 
 
@@ -47,15 +50,94 @@ def same_grid(q: Tensor, k: Tensor, because: str) -> None:
         )
 
 
-def layer(name: str, weight: Tensor, bias: Tensor | None, inputs: int, like: Tensor) -> None:
-    tensor(f"{name}_weight", weight, like)
+def two_streams(x: Tensor, context: Tensor) -> None:
+    for name, value in (("x", x), ("context", context)):
+        if value.dim() != 3:
+            raise ValueError(f"{name} must be [B, tokens, C], got shape {tuple(value.shape)}")
+    same_device("context", context, x)
+    if context.shape[0] != x.shape[0]:
+        raise ValueError(f"context must have the {x.shape[0]} samples of x, got {context.shape[0]}")
+
+
+def head_counts(heads: int, key_heads: int | None) -> tuple[int, int]:
+    """The heads of q and those of k and v, from `num_heads` and `num_kv_heads`."""
+    positive_int("num_heads", heads)
+    if key_heads is None:
+        return heads, heads
+    positive_int("num_kv_heads", key_heads)
+    if heads % key_heads:
+        raise ValueError(f"num_kv_heads must divide num_heads = {heads}, got {key_heads}")
+    return heads, key_heads
+
+
+def packed_rows(name: str, value: Tensor, heads: int, key_heads: int) -> int:
+    """The head size that the rows of a packed weight or bias give."""
+    rows, all_heads = value.shape[0] if value.dim() else 0, heads + 2 * key_heads
+    if rows == 0 or rows % all_heads:
+        raise ValueError(
+            f"num_heads + 2·num_kv_heads = {all_heads} must divide the {rows} rows of {name}"
+        )
+    return rows // all_heads
+
+
+def stream(
+    name: str, prefix: str, operands: Sequence[Any], heads: int, key_heads: int | None
+) -> HeadLayout:
+    """Check the tokens called `name` and their layers, which lie as in `block_op.py`."""
+    x, *qkv, out_weight, out_bias = operands
+    tokens(name, x)
+    heads, key_heads = head_counts(heads, key_heads)
+    if len(qkv) == 2 or qkv[2] is None:
+        layer(f"{prefix}qkv", "", qkv[0], qkv[1], x.shape[-1], x)
+        head_dim = packed_rows(f"{prefix}qkv_weight", qkv[0], heads, key_heads)
+    else:
+        for index in range(3):
+            layer(f"{prefix}qkv", f"[{index}]", qkv[2 * index], qkv[2 * index + 1], x.shape[-1], x)
+        head_dim, rows = qkv[0].shape[0] // heads, [weight.shape[0] for weight in qkv[::2]]
+        if rows != [heads * head_dim, key_heads * head_dim, key_heads * head_dim]:
+            raise ValueError(
+                f"{prefix}qkv_weight must have the rows of num_heads = {heads} heads for q, and of "
+                f"num_kv_heads = {key_heads} as large ones for k and for v; got {rows} rows"
+            )
+    layer(f"{prefix}out", "", out_weight, out_bias, heads * head_dim, x)
+    return HeadLayout(heads, key_heads, head_dim)
+
+
+def layer(
+    name: str, entry: str, weight: Tensor, bias: Tensor | None, inputs: int, like: Tensor
+) -> None:
+    tensor(f"{name}_weight{entry}", weight, like)
     if weight.dim() != 2 or weight.shape[0] == 0 or weight.shape[1] != inputs:
         raise ValueError(
-            f"{name}_weight must be [outputs, {inputs}], got shape {tuple(weight.shape)}"
+            f"{name}_weight{entry} must be [outputs, {inputs}], got shape {tuple(weight.shape)}"
         )
     if bias is not None:
-        tensor(f"{name}_bias", bias, like)
-        shaped(f"{name}_bias", bias, (weight.shape[0],))
+        tensor(f"{name}_bias{entry}", bias, like)
+        shaped(f"{name}_bias{entry}", bias, (weight.shape[0],))
+
+
+def qk_norm(name: str, norm: QKNorm | None, like: Tensor, layout: HeadLayout) -> None:
+    if norm is None:
+        return
+    if not isinstance(norm, QKNorm):
+        raise TypeError(f"{name} must be a seqfuse.QKNorm or None, got {type(norm).__name__}")
+    sides = ("q", norm.q_weight, norm.q_bias), ("k", norm.k_weight, norm.k_bias)
+    for (side, weight, bias), heads in zip(sides, layout[:2], strict=True):
+        norm_weight(f"{name}.{side}_weight", weight, like, heads, layout.head_dim)
+        if weight is not None and bias is not None:
+            tensor(f"{name}.{side}_bias", bias, like, same_dtype=False)
+            shaped(f"{name}.{side}_bias", bias, tuple(weight.shape))
+
+
+def norm_weight(name: str, weight: Tensor | None, like: Tensor, heads: int, head_dim: int) -> None:
+    if weight is None:
+        return
+    tensor(name, weight, like, same_dtype=False)
+    if weight.dim() != 1 or (weight.shape[0] != head_dim and weight.shape[0] != heads * head_dim):
+        raise ValueError(
+            f"{name} must have shape ({head_dim},) for each head, or ({heads * head_dim},) across "
+            f"the {heads} heads; got {tuple(weight.shape)}"
+        )
 
 
 def window(size: Sequence[int] | None, shift: Sequence[int] | None, axes: int | None) -> None:

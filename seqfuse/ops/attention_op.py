@@ -14,7 +14,7 @@ from seqfuse.ops.backends.base import Attended, Cotangents
 from seqfuse.ops.call import Call, Shapes
 from seqfuse.ops.library import AttentionOp, Outputs, Saved, Tensors
 from seqfuse.ops.options import Options
-from seqfuse.ops.strategies.base import NOTHING_SAVED, SavedBuffers, option_gradients
+from seqfuse.ops.strategies.base import NOTHING_SAVED, Operands, SavedBuffers, option_gradients
 
 
 class Attention(AttentionOp):
@@ -33,6 +33,9 @@ class Attention(AttentionOp):
             as_grid(out, grid), as_grid(lse, grid), *(saved if options.save else NOTHING_SAVED)
         )
 
+    def has_extra(self, options: Options) -> bool:
+        return options.return_lse
+
     def fake_results(self, operands: Tensors) -> tuple[Tensor, Tensor]:
         q = operands[0]
         return q.new_empty(q.shape), q.new_empty(q.shape[:-1], dtype=wide(q.dtype))
@@ -42,21 +45,22 @@ class Attention(AttentionOp):
     ) -> tuple[Tensors, Tensors]:
         if options.may_stay:
             return operands, outputs
-        return (None,) * 3, (None, None, *outputs[2:])  # the activations hold them, as attended
+        # The activations hold them, as attended. A norm across heads was applied before they left.
+        raw = operands[:2] if options.across_heads(operands[0].shape[-1]) else (None, None)
+        return (*raw, None), (None, None, *outputs[2:])
 
     def backward(self, call: Call, saved: Saved) -> Tensors:
         (dout, dlse), outputs, shapes = saved.cotangents, saved.outputs, call.shapes
         with strategies.running(call, dout, saved.options, backward=True) as strategy:
-            local = None
+            inputs, result = [t if t is None else by_token(t, 2) for t in saved.operands], None
             if saved.options.may_stay:
-                q, k, v = (by_token(tensor, 2) for tensor in saved.operands)
-                local = (q, k, v), Attended(by_token(outputs.result, 2), by_token(outputs.lse, 1))
+                result = Attended(by_token(outputs.result, 2), by_token(outputs.extra, 1))
             cotangents = Cotangents(by_token(dout, 2), None if dlse is None else by_token(dlse, 1))
             keys = saved.key_shape[0], math.prod(shapes.key_grid), *saved.key_shape[-2:]
             grads = dout.new_empty(cotangents.out.shape), dout.new_empty(keys), dout.new_empty(keys)
             sums = SpecGrads.zeros(strategy.spec, bias=saved.wants("bias"))
             buffers = SavedBuffers(outputs.activations, outputs.statistics)
-            strategy.attention_backward(local, buffers, cotangents, grads, sums)
+            strategy.attention_backward(Operands(inputs, result), buffers, cotangents, grads, sums)
         grids = shapes.grid, shapes.key_grid, shapes.key_grid
         return *map(as_grid, grads, grids), *option_gradients(sums, saved.options)
 

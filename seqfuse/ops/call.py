@@ -14,19 +14,20 @@ from seqfuse.comm.group import by_name
 from seqfuse.comm.links import Link, link_for
 from seqfuse.comm.plans.geometry import Geometry
 from seqfuse.comm.plans.plan import Plan
-from seqfuse.comm.plans.registry import plan_for
+from seqfuse.comm.plans.registry import may_ring, plan_for
 from seqfuse.kernels.runtime.estimate import Work
 from seqfuse.kernels.runtime.tiles import length_bucket
 from seqfuse.kernels.runtime.tuning_file import Layer
 from seqfuse.layout import cache
 from seqfuse.layout.heads import HeadLayout
 from seqfuse.layout.shards import Grid
-from seqfuse.layout.spec import TRANSFORMS, Dropout, KeyRanges, RopeAddressing, Spec
+from seqfuse.layout.spec import TRANSFORMS, Context, Dropout, KeyRanges, RopeAddressing, Spec
 from seqfuse.ops import attention_checks
 from seqfuse.ops.backends import selection
 from seqfuse.ops.backends.base import Backend
 from seqfuse.ops.explanation import Record
 from seqfuse.ops.options import (
+    NO_LSE,
     NUMBERED,
     TABLE,
     TENSORS,
@@ -51,6 +52,7 @@ class Shapes(NamedTuple):
     key_grid: tuple[int, ...]
     head_layout: HeadLayout
     widths: tuple[int, int] | None = None  # of x and y
+    packed: bool = True  # whether one weight gives q, k and v
 
     @property
     def projections(self) -> bool:
@@ -70,7 +72,7 @@ class Call:
     key_grid: Grid
     plan: Plan | None  # None is one device
     layer: Layer
-    work: Work | None  # if the backend runs the projections too
+    work: Work | None  # if one launch could run the whole layer at its best
     backend: Backend
     record: Record
     bare_spec: Spec  # without the options' tensors
@@ -82,6 +84,9 @@ class Call:
         if not self.has_tensors:
             return self.bare_spec
         given: dict[str, Any] = {name: getattr(options, name) for name in _TENSORS_IN_SPEC}
+        given["norms"] = norms = options.norms
+        if options.joint and (any(norms) or any(options.context_norms)):
+            given["context"] = Context(options.context_norms, options.replicated)
         if self.rope is not None and options.cos is not None and options.sin is not None:
             given["rotary"] = self.rope.rotary(options.cos, options.sin, options.halves)
         if (lengths := options.key_lengths) is not None:
@@ -119,14 +124,16 @@ def _new_call(
     if link is not None:
         geometry = Geometry(
             grid, key_grid, *head_layout, pattern, numbered, shapes.samples, like.itemsize,
-            shapes.widths,
+            shapes.widths, options.replicated,
         )  # fmt: skip
-        plan = plan_for(geometry, options.strategy, options.chunks, link, features.of_plan)
+        of_plan = features.of_plan | _lacking_lse(like, geometry, options)
+        plan = plan_for(geometry, options.strategy, options.chunks, link, of_plan)
 
     walk = pattern.walk(grid, key_grid, numbered, like.device)
     scale = head_layout.head_dim**-0.5 if options.scale is None else options.scale
     bare = without_tensors(options)
-    spec = Spec(walk, scale, features.of_backend, **{n: getattr(bare, n) for n in _IN_SPEC})
+    as_given = {name: getattr(bare, name) for name in _IN_SPEC}
+    spec = Spec(walk, scale, features.of_backend, needs_lse=options.needs_lse, **as_given)
     rope = None if options.cos is None else RopeAddressing.of(grid, options.cos.shape, like.device)
 
     layer = Layer(
@@ -140,12 +147,17 @@ def _new_call(
         training=options.save,
     )
     work = None
-    if layer.projections and shapes.widths is not None:
+    if layer.projections and shapes.widths is not None and _one_pass(shapes, options):
         ranks = max(1, len(grid.shards))
         tokens, count = (-(-shapes.samples * n // ranks) for n in (grid.tokens, walk.groups.count))
         head = head_layout.heads, head_layout.head_dim
         work = Work(tokens, count, walk.groups.longest, *head, *shapes.widths, options.save)
     name = selection.resolve(options.backend, like, layer, work, spec.features)
+    if options.causal and selection.is_registered(name) and grid.tokens != key_grid.tokens:
+        raise ValueError(
+            f"the {name!r} backend takes causal only with as many keys as queries, got "
+            f"{key_grid.tokens} and {grid.tokens}: use the 'torch' or 'auto' backend"
+        )
     reason = None if shapes.projections else options.unfused or "attention was given q, k and v"
     record = Record(name, plan.name if plan else None, shapes.projections, reason)
     has_tensors = any(tensor is not None for tensor in tensors_of(options))
@@ -153,6 +165,21 @@ def _new_call(
         bare, shapes, sizes, like.device, grid, key_grid, plan, layer, work,
         selection.instance(name), record, spec, has_tensors, rope,
     )  # fmt: skip
+
+
+def _one_pass(shapes: Shapes, options: Options) -> bool:
+    """Whether `block_forward` could get a head's q, k and v from one pass over x."""
+    layout = shapes.head_layout
+    together = shapes.packed and layout.q_per_kv == 1
+    return together and not options.joint and not options.across_heads(layout.head_dim)
+
+
+def _lacking_lse(like: Tensor, geometry: Geometry, options: Options) -> frozenset[str]:
+    """`NO_LSE`, if a ring could be chosen and the backend has nothing to merge its steps by."""
+    if not selection.is_registered(options.backend) or not may_ring(geometry, options.strategy):
+        return frozenset()
+    gives_lse = selection.gives_lse(options.backend, like, geometry.head_dim)
+    return frozenset() if gives_lse else frozenset({NO_LSE})
 
 
 def _global_grids(shapes: Shapes, options: Options, sizes: Sizes | None) -> tuple[Grid, Grid]:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from seqfuse.comm.group import SequenceParallel, by_name
 from seqfuse.core.torch_internals import is_plain_tensor, ops_are_intercepted
+from seqfuse.layout.qk_norm import QKNorm
 from seqfuse.layout.rope import Rope
 
 # `True == 1 == 1.0`, but the checks tell them apart. So a key holds each value's type too.
@@ -61,6 +62,8 @@ def _describe(value: Any) -> tuple[Any, ...]:
         return kind, *map(_describe, value)
     if kind is Rope:
         return kind, value.pairs, _describe(value.cos), _describe(value.sin)
+    if kind is QKNorm:
+        return kind, *map(_describe, vars(value).values())
     if kind is SequenceParallel and torch.distributed.is_initialized():
         name = value.group_name  # a destroyed group's name may pass to another
         return kind, name, weakref.ref(by_name(name)), value.dim, value.strategy, value.chunks

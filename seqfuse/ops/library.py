@@ -41,14 +41,13 @@ from seqfuse.zero_bubble.split_backward import Asked, Gradient, split_backward
 
 Tensors = Sequence[Any]  # each a Tensor or None
 _LEARNED_PLACES = [Options._fields.index(name) for name in LEARNED]
-_LEADING = max(_LEARNED_PLACES) + 1  # the options up to the last one that gets a gradient
 
 
 class Outputs(NamedTuple):
     """What a forward op returns. One that a call does not need is None, or in the op empty."""
 
     result: Any
-    lse: Any = None  # `attention` only
+    extra: Any = None  # the log-sum-exp of `attention`, or the context's result of a joint layer
     activations: Any = None  # flat; whatever else the strategy keeps for backward
     statistics: Any = None  # the same in float32
     sizes: Any = None  # the shard sizes, if they were exchanged
@@ -57,7 +56,7 @@ class Outputs(NamedTuple):
 class Saved(NamedTuple):
     """What backward gets. Operands and outputs that it does not read are None."""
 
-    cotangents: Tensors  # of `result` and `lse`
+    cotangents: Tensors  # of `result` and `extra`
     operands: Tensors
     outputs: Outputs
     options: Options
@@ -80,9 +79,8 @@ class AttentionOp(ABC):
     def __init__(self, name: str, operands: Sequence[str]) -> None:
         self.operand_names = [operand.split()[1] for operand in operands]
         self._count = len(operands)
-        # The places of the arguments that get a gradient.
+        # The places of the op's arguments that get a gradient.
         self._slots = [*range(self._count), *(self._count + place for place in _LEARNED_PLACES)]
-        saved = ", ".join(f"Tensor? {n}" for n in ("dlse", *self.operand_names, *Outputs._fields))
         for overload, tags in (("", (torch.Tag.cudagraph_unsafe,)), (".recordable", ())):
             forward_op = torch.library.custom_op(
                 f"seqfuse::{name}{overload}",
@@ -101,8 +99,8 @@ class AttentionOp(ABC):
                 f"seqfuse::{name}_backward{overload}",
                 self.run_backward,
                 mutates_args=(),
-                schema=f"(Tensor dresult, {saved}, {schema(defaults=False)}, SymInt[] key_shape, "
-                f"bool[] wanted) -> {_tensors(len(self._slots))}",
+                schema=f"(Tensor dresult, Tensor? dextra, Tensor?[] kept, {schema(defaults=False)}, "
+                f"SymInt[] key_shape, bool[] wanted) -> {_tensors(len(self._slots))}",
                 tags=tags,
             )
             backward_op.register_fake(self._fake_backward)
@@ -122,8 +120,12 @@ class AttentionOp(ABC):
         """All outputs but `sizes`. Autograd and autocast must be off."""
 
     @abstractmethod
+    def has_extra(self, options: Options) -> bool:
+        """Whether `extra` is a result that the caller gets, and so may have a gradient."""
+
+    @abstractmethod
     def fake_results(self, operands: Tensors) -> tuple[Tensor, Tensor]:
-        """Fresh tensors like `result` and `lse`."""
+        """Fresh tensors like `result` and `extra`."""
 
     @abstractmethod
     def keep(
@@ -170,6 +172,8 @@ class AttentionOp(ABC):
                     options.backend, like, layout.head_dim, used
                 ):
                     raise error
+                if options.group is not None and options.needs_lse:
+                    selection.require_lse(options.backend, like, layout.head_dim)
         if peers is not None:
             named = dict(zip(self.operand_names, operands, strict=True))
             sizes = exchanged_sizes(peers, named, (shapes.grid, shapes.key_grid), options)
@@ -182,7 +186,7 @@ class AttentionOp(ABC):
         """`outputs`, which were computed with autograd off, joined to its graph if they need be."""
         if not options.save:
             return outputs
-        return _Backward.apply(*operands, *options[:_LEADING], (self, call, options, outputs))
+        return _Backward.apply(*operands, *learned_of(options), (self, call, options, outputs))
 
     def run_forward(self, *arguments: Any) -> tuple[Tensor, ...]:
         """The forward op's kernel."""
@@ -190,14 +194,14 @@ class AttentionOp(ABC):
         like, options = operands[0], Options(*arguments[self._count :]).with_scale_read()
         with without_autocast(like):
             call = self.prepare(operands, options)
-            result, lse, activations, statistics, _ = self.forward(call, operands, options)
+            result, extra, activations, statistics, _ = self.forward(call, operands, options)
         sizes = None if call.sizes is None else sizes_as_tensor(call.sizes)
         dtypes = like.dtype, like.dtype, like.dtype, wide(like.dtype), torch.int64
         # Detached, since autograd forbids changing a view that was made inside an op.
         return tuple(
             like.new_empty(0, dtype=dtype) if output is None else output.contiguous().detach()
             for output, dtype in zip(
-                (result, lse, activations, statistics, sizes), dtypes, strict=True
+                (result, extra, activations, statistics, sizes), dtypes, strict=True
             )
         )
 
@@ -218,10 +222,9 @@ class AttentionOp(ABC):
 
     def _saved(self, arguments: Sequence[Any]) -> Saved:
         """The backward op's arguments, by name."""
-        start = 2 + self._count
-        end = start + len(Outputs._fields)
-        outputs, options = Outputs(*arguments[start:end]), Options(*arguments[end:-2])
-        return Saved(arguments[:2], arguments[2:start], outputs, options, *arguments[-2:])
+        kept, options = arguments[2], Options(*arguments[3:-2])
+        operands, outputs = kept[: self._count], Outputs(*kept[self._count :])
+        return Saved(arguments[:2], operands, outputs, options, *arguments[-2:])
 
     def _gradients(self, call: Call | None, saved: Saved) -> Tensors:
         like = saved.cotangents[0]
@@ -254,29 +257,34 @@ class AttentionOp(ABC):
         ctx.remembered = call, bare, operands[1].shape, result_like, recordable
         operands, kept = self.keep(operands, outputs, options)
         ctx.save_for_backward(*operands, *kept, *tensors_of(options))
-        constant = [outputs.activations, outputs.sizes, None if options.return_lse else outputs.lse]
+        constant = [outputs.activations, outputs.sizes]
+        constant.append(None if self.has_extra(options) else outputs.extra)
         # Where no operand is kept, `statistics` leads a second derivative to its refusal.
         constant.append(None if operands[0] is None else outputs.statistics)
         ctx.mark_non_differentiable(*(output for output in constant if output is not None))
         ctx.set_materialize_grads(False)
 
-    def _differentiate(self, ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+    def _differentiate(
+        self, ctx: Any, *cotangents: Tensor | None, slots: Sequence[int] | None = None
+    ) -> tuple[Tensor | None, ...]:
+        """`slots` are the places of the operands and learned options; by default, in the op."""
         call, bare, key_shape, (shape, dtype, device), recordable = ctx.remembered
-        given = cotangents[0], cotangents[1] if bare.return_lse else None
-        count, slots = self._count + _LEADING, self._slots
+        given = cotangents[0], cotangents[1] if self.has_extra(bare) else None
+        slots, count = slots or self._slots, len(ctx.needs_input_grad)
 
         def compute(asked: Asked) -> Sequence[Gradient]:
-            dresult, dlse = given
+            dresult, dextra = given
             if dresult is None:
                 dresult = torch.zeros(shape, dtype=dtype, device=device)
             # Attention's backward runs only once, so it also gives what a later pass may want.
-            later = [asked.later[slot] for slot in slots]
-            wanted = [asked.now[slot] or asked.later[slot] for slot in slots]
+            # The dispatcher drops trailing arguments that have their default.
+            later = [slot < count and asked.later[slot] for slot in slots]
+            wanted = [slot < count and (asked.now[slot] or asked.later[slot]) for slot in slots]
             tensors, end = ctx.saved_tensors, self._count + len(Outputs._fields)
             operands, outputs = tensors[: self._count], Outputs(*tensors[self._count : end])
             options = with_tensors(bare, tensors[end:])
-            saved = Saved((dresult, dlse), operands, outputs, options, key_shape, wanted, later)
-            if call is not None and eager.is_plain_backward((dresult, dlse)):
+            saved = Saved((dresult, dextra), operands, outputs, options, key_shape, wanted, later)
+            if call is not None and eager.is_plain_backward((dresult, dextra)):
                 with below_autograd():
                     grads = self._gradients(call, saved)
             elif any(later):  # an op could not return what is left to do
@@ -285,12 +293,11 @@ class AttentionOp(ABC):
                 if call is not None and call.sizes is not None:
                     outputs = outputs._replace(sizes=sizes_as_tensor(call.sizes))
                 op = self.recordable_backward_op if recordable else self.backward_op
-                grads = op(dresult, dlse, *operands, *outputs, *options, key_shape, wanted)
+                grads = op(dresult, dextra, [*operands, *outputs], *options, key_shape, wanted)
             by_place = dict(zip(slots, grads, strict=True))
             return [by_place.get(place) for place in range(count)]
 
-        grads = split_backward(ctx, given, count, compute, keep_all=True)
-        return *grads, *(None,) * (len(ctx.needs_input_grad) - count)
+        return tuple(split_backward(ctx, given, count, compute, keep_all=True))
 
 
 class _Backward(torch.autograd.Function):
@@ -299,24 +306,25 @@ class _Backward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor | None, ...]:
         ctx.op, call, options, outputs = arguments[-1]
-        ctx.op._remember(ctx, call, arguments[: -1 - _LEADING], options, outputs)
+        ctx.op._remember(ctx, call, arguments[: ctx.op._count], options, outputs)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
         op: AttentionOp = ctx.op
-        return op._differentiate(ctx, *cotangents)
+        return op._differentiate(ctx, *cotangents, slots=range(len(op._slots)))
 
 
 def _recordable(options: Options) -> bool:
     """Whether replaying the call's launches repeats it, whatever values its tensors have by then.
 
     Not if it talks to other ranks, or if the host reads a varying scale or the key lengths: it
-    does for those on the CPU, and `flash` does for all.
+    does for those on the CPU, and `flash` does for all. Nothing is known of a registered backend.
     """
     lengths = options.key_lengths
     reads_lengths = lengths is not None and (lengths.is_cpu or options.backend == "flash")
-    return options.group is None and not reads_lengths and options.varying_scale is None
+    on_host = reads_lengths or options.varying_scale is not None
+    return options.group is None and not on_host and not selection.is_registered(options.backend)
 
 
 def _as_results(grads: Tensors, saved: Saved) -> tuple[Tensor, ...]:

@@ -4,6 +4,7 @@ Each option is declared here once. The ops' schemas, the gradient slots, the dig
 compare and the features of a call all follow from its row.
 
 Only append to the table, and give a new row a default: exported programs store the ops' arguments.
+An op may have 64 arguments, of which the joint layer's operands and its ticket take 19.
 """
 
 import operator
@@ -13,6 +14,7 @@ from typing import Annotated, Any, NamedTuple
 from torch import Tensor
 
 from seqfuse.layout.patterns import Pattern, Windows
+from seqfuse.layout.qk_norm import Norms
 
 
 class Option(NamedTuple):
@@ -30,11 +32,12 @@ class Option(NamedTuple):
 
 Ints = Sequence[int] | None
 _REPLICATED = Option("SymInt", "replicated", for_backends=False, label="replicated")
+_NORM = Option("Tensor?", "qk_norm", learned=True)
 
 
 class Options(NamedTuple):
-    q_norm: Annotated[Tensor | None, Option("Tensor?", "qk_norm", learned=True)]
-    k_norm: Annotated[Tensor | None, Option("Tensor?", "qk_norm", learned=True)]
+    q_norm: Annotated[Tensor | None, _NORM]
+    k_norm: Annotated[Tensor | None, _NORM]
     bias: Annotated[Tensor | None, Option("Tensor?", "bias", learned=True, numbered=True)]
     cos: Annotated[Tensor | None, Option("Tensor?", "rope", label="rope")]
     sin: Annotated[Tensor | None, Option("Tensor?", compared=False)]  # it is like `cos`
@@ -66,6 +69,15 @@ class Options(NamedTuple):
     # Why the projections run outside the op, for `explain`.
     unfused: Annotated[str | None, Option("str?", compared=False)] = None
     softcap: Annotated[float | None, Option("float?", "softcap", for_plans=False)] = None
+    centred: Annotated[bool, Option("bool", label="the kind of qk_norm")] = False  # a layer norm
+    q_norm_bias: Annotated[Tensor | None, _NORM] = None
+    k_norm_bias: Annotated[Tensor | None, _NORM] = None
+    # Whether the replicated tokens are a stream of their own, with the four tensors below.
+    joint: Annotated[bool, Option("bool")] = False
+    context_q_norm: Annotated[Tensor | None, _NORM] = None
+    context_k_norm: Annotated[Tensor | None, _NORM] = None
+    context_q_norm_bias: Annotated[Tensor | None, _NORM] = None
+    context_k_norm_bias: Annotated[Tensor | None, _NORM] = None
 
     def with_scale_read(self) -> "Options":
         """The same options, with `varying_scale` moved into `scale`."""
@@ -76,6 +88,23 @@ class Options(NamedTuple):
     @property
     def replicated(self) -> tuple[int, int]:
         return self.front, self.back
+
+    @property
+    def norms(self) -> Norms:
+        return Norms.of(self.q_norm, self.k_norm, self.q_norm_bias, self.k_norm_bias)
+
+    @property
+    def context_norms(self) -> Norms:
+        weights = self.context_q_norm, self.context_k_norm
+        return Norms.of(*weights, self.context_q_norm_bias, self.context_k_norm_bias)
+
+    def across_heads(self, head_dim: int) -> bool:
+        """Whether a norm needs all heads of a token at once."""
+        return self.norms.across_heads(head_dim) or self.context_norms.across_heads(head_dim)
+
+    @property
+    def needs_lse(self) -> bool:
+        return self.save or self.return_lse
 
     @property
     def may_stay(self) -> bool:
@@ -100,6 +129,7 @@ learned_of = operator.attrgetter(*LEARNED)
 
 # Features that no single option decides.
 GROUPED_HEADS, LSE_GRADIENT = "grouped heads", "a gradient for the log-sum-exp"
+NO_LSE = "a backend that gives no log-sum-exp"  # for plans
 NUMBERED = frozenset(option.feature for option in TABLE.values() if option.numbered)
 _NOT_FOR_BACKENDS = {option.feature for option in TABLE.values() if not option.for_backends}
 _NOT_FOR_PLANS = {option.feature for option in TABLE.values() if not option.for_plans}

@@ -1,14 +1,17 @@
 """The linear layers around attention, and how q, k and v lie in the first one's output."""
 
+import itertools
 import math
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from seqfuse.layout.heads import HeadLayout
 
 QKV = tuple[Tensor, Tensor, Tensor]
+ALL = slice(None)
 
 
 class Linear(NamedTuple):
@@ -19,85 +22,121 @@ class Linear(NamedTuple):
         """The layer that turns this one's output gradient into its input gradient."""
         return Linear(self.weight.T)
 
+    def outputs(self, features: slice) -> "Linear":
+        """The layer that gives only some of the features. It copies nothing."""
+        return Linear(self.weight[features], None if self.bias is None else self.bias[features])
 
-# `Backend.project`: applies a layer to `[rows, inputs]`, into `[pieces, rows, outputs / pieces]`.
-Matmul = Callable[[Tensor, Linear, Tensor], None]
-
-
-class Projection(Protocol):
-    """Turns tokens into q, k and v, which lie in one buffer `[B, L, *token_shape]`."""
-
-    @property
-    def head_layout(self) -> HeadLayout: ...
-
-    @property
-    def token_shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def layer(self) -> Linear:
-        """The whole projection as one layer, for a kernel that fuses it with attention."""
-
-    def split(self, buffer: Tensor) -> QKV:
-        """q, k and v as views `[B, L, heads, D]` of a buffer, which may hold only some heads."""
-
-    def forward(self, matmul: Matmul, x: Tensor, buffer: Tensor) -> None:
-        """Fill the contiguous `buffer` from `x[B, L, C]`."""
-
-    def input_gradient(self, matmul: Matmul, gradient: Tensor, dx: Tensor) -> None:
-        """Fill the contiguous `dx` from the gradient of the buffer."""
-
-    def by_rank(self, key_heads: slice, ranks: int) -> Linear:
-        """The layer for `key_heads` alone, whose output is one buffer for each of `ranks`."""
+    def of_heads(self, heads: slice, width: int) -> "Linear":
+        """`outputs`, for consecutive heads of `width` features."""
+        return self.outputs(slice(heads.start * width, heads.stop * width))
 
 
-class PackedQKV(NamedTuple):
-    """One layer whose rows are those of q, then of k, then of v, with equally many heads."""
+# Layers whose outputs lie side by side in one buffer, each with its columns there.
+Columns = Sequence[tuple[slice, Linear]]
 
-    layer: Linear
+
+class Projection(NamedTuple):
+    """Turns tokens into a buffer `[B, L, features]`: the heads of q, then of k, then of v."""
+
+    layers: tuple[Linear, ...]  # one for all three, or one for each
     head_layout: HeadLayout
 
     @property
-    def token_shape(self) -> tuple[int, ...]:
-        return 3, self.head_layout.heads, self.head_layout.head_dim
+    def features(self) -> int:
+        return sum(self.head_layout.widths)
+
+    @property
+    def packed(self) -> Linear | None:
+        """The one layer for q, k and v, if there is one."""
+        return self.layers[0] if len(self.layers) == 1 else None
+
+    @property
+    def apart(self) -> Sequence[Linear]:
+        """The layers of q, of k and of v."""
+        if (packed := self.packed) is None:
+            return self.layers
+        return [packed.outputs(own) for own in side_by_side(self.head_layout.widths)]
+
+    @property
+    def columns(self) -> Columns:
+        """The layers that fill the buffer."""
+        if (packed := self.packed) is not None:
+            return [(ALL, packed)]
+        return list(zip(side_by_side(self.head_layout.widths), self.layers, strict=True))
+
+    @property
+    def qk_columns(self) -> Columns:
+        """The layers that fill a buffer of q and k alone."""
+        if (packed := self.packed) is None:
+            return self.columns[:2]
+        return [(ALL, packed.outputs(slice(sum(self.head_layout.widths[:2]))))]
 
     def split(self, buffer: Tensor) -> QKV:
-        q, k, v = buffer.unbind(2)
+        """q, k and v as views `[B, L, heads, D]` of a buffer."""
+        heads, key_heads, head_dim = self.head_layout
+        by_head = buffer.view(*buffer.shape[:2], heads + 2 * key_heads, head_dim)
+        q, k, v = by_head.split_with_sizes([heads, key_heads, key_heads], 2)
         return q, k, v
 
-    def forward(self, matmul: Matmul, x: Tensor, buffer: Tensor) -> None:
-        matmul(x.flatten(0, 1), self.layer, one_piece(buffer))
+    def by_rank(self, key_heads: slice, ranks: int, only_v: bool = False) -> Columns:
+        """The layers for `key_heads` alone, with an equal share of each for each of `ranks`.
 
-    def input_gradient(self, matmul: Matmul, gradient: Tensor, dx: Tensor) -> None:
-        matmul(as_matrix(gradient), self.layer.transposed(), one_piece(dx))
+        The columns are those of one rank's buffer. A packed weight's rows are gathered, so that
+        one wide matmul does for all three.
+        """
+        widths = [width // self.head_layout.key_heads for width in self.head_layout.widths]
+        layers = [layer.of_heads(key_heads, w) for layer, w in zip(self.apart, widths, strict=True)]
+        if only_v or self.packed is None:
+            columns = side_by_side([len(layer.weight) // ranks for layer in layers])
+            return list(zip(columns, layers, strict=True))[2 * only_v :]
 
-    def by_rank(self, key_heads: slice, ranks: int) -> Linear:
-        return heads_by_rank(self.layer, self.token_shape, key_heads, ranks)
+        def gathered(qkv: Sequence[Tensor]) -> Tensor:
+            return torch.cat([each.unflatten(0, (ranks, -1)) for each in qkv], 1).flatten(0, 1)
+
+        biases = [layer.bias for layer in layers if layer.bias is not None]
+        weight = gathered([layer.weight for layer in layers])
+        return [(ALL, Linear(weight, gathered(biases) if biases else None))]
 
 
-class Weights(NamedTuple):
-    """Both projections of an attention layer."""
+class Stream(NamedTuple):
+    """Tokens with both their projections. A layer has one stream, or in joint attention two."""
 
+    x: Tensor  # [B, L, C]
     qkv: Projection
     out: Linear
 
+    def new_result(self) -> Tensor:
+        return self.x.new_empty((*self.x.shape[:2], self.out.weight.shape[0]))
 
-def heads_by_rank(layer: Linear, outputs: tuple[int, ...], heads: slice, ranks: int) -> Linear:
-    """Of a layer with `outputs = (slots, heads, D)`, the rows of `heads`, ordered rank by rank."""
+    def on(self, x: Tensor) -> "Stream":
+        """The same layers, on other tokens."""
+        return Stream(x, self.qkv, self.out)
 
-    def rows(features: Tensor) -> Tensor:
-        chosen = features.unflatten(0, outputs)[:, heads]
-        return chosen.unflatten(1, (ranks, -1)).transpose(0, 1).flatten(0, 3)
 
-    return Linear(rows(layer.weight), None if layer.bias is None else rows(layer.bias))
+class StreamGrads(NamedTuple):
+    """A stream's side of backward. `dy` and `dx` are contiguous.
+
+    `qkv` and `out` take that projection's input and its output's gradient, both as rows. A strategy
+    calls each once, on the caller's CUDA stream. The weights' gradients follow without an exchange.
+    """
+
+    dy: Tensor
+    dx: Tensor | None  # to be filled, if it is wanted
+    qkv: Callable[[Tensor, Tensor], None]
+    out: Callable[[Tensor, Tensor], None]
+
+
+def side_by_side(sizes: Sequence[int]) -> list[slice]:
+    """Consecutive slices of these sizes, from 0 on."""
+    return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+
+
+def by_stream(tensor: Tensor, streams: Sequence[Stream]) -> Sequence[Tensor]:
+    """Each stream's tokens of `tensor[B, L, ...]`."""
+    return [tensor] if len(streams) == 1 else tensor.split([s.x.shape[1] for s in streams], 1)
 
 
 def as_matrix(tensor: Tensor) -> Tensor:
-    """A contiguous `[B, L, ...]` as `[B·L, features]`."""
+    """`[B, L, ...]` as `[B·L, features]`. It is a copy only if the samples lie apart."""
     samples, tokens, *features = tensor.shape
-    return tensor.view(samples * tokens, math.prod(features))
-
-
-def one_piece(tensor: Tensor) -> Tensor:
-    """A contiguous `[B, L, ...]` as `[1, B·L, features]`."""
-    samples, tokens, *features = tensor.shape
-    return tensor.view(1, samples * tokens, math.prod(features))
+    return tensor.reshape(samples * tokens, math.prod(features))

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import layer_norm, linear
 
+from seqfuse.layout.qk_norm import QKNorm
 from seqfuse.layout.rope import Rope
 
 
@@ -35,6 +36,17 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     if weight is None:
         return x
     return (wide(x) * (wide(x).square().mean(-1, keepdim=True) + eps).rsqrt()).to(x.dtype) * weight
+
+
+def normalised(x: Tensor, weight: Tensor | None, bias: Tensor | None, norm: QKNorm) -> Tensor:
+    """q or k `[..., heads, D]` after its side of `norm`."""
+    if weight is None:
+        return x
+    y = x if len(weight) == x.shape[-1] else x.flatten(-2)
+    if norm.kind == "rms":
+        return rms_norm(y, weight, norm.eps).reshape(x.shape).to(x.dtype)
+    y = layer_norm(wide(y), weight.shape, eps=norm.eps).to(x.dtype) * weight
+    return (y if bias is None else y + bias).reshape(x.shape).to(x.dtype)
 
 
 def rotate(x: Tensor, rope: Rope | None) -> Tensor:
@@ -64,10 +76,14 @@ def attention(
     rope: Rope | None = None,
     return_lse: bool = False,
     softcap: float | None = None,
+    qk_norm: QKNorm | None = None,
     dropped: Tensor | None = None,
 ) -> Any:
     """`seqfuse.attention` by the formula. `dropped[B, heads, Lq, Lk]` multiplies the weights."""
     shape, q_per_kv = q.shape, q.shape[-2] // k.shape[-2]
+    if qk_norm is not None:
+        q = normalised(q, qk_norm.q_weight, qk_norm.q_bias, qk_norm)
+        k = normalised(k, qk_norm.k_weight, qk_norm.k_bias, qk_norm)
     q, k, v = (t.flatten(1, -3).transpose(1, 2) for t in (rotate(q, rope), rotate(k, rope), v))
     k, v = k.repeat_interleave(q_per_kv, 1), v.repeat_interleave(q_per_kv, 1)
     scores = wide(q @ k.mT * (shape[-1] ** -0.5 if scale is None else scale))
@@ -104,8 +120,11 @@ def attention_block(
     q_norm_weight: Tensor | None = None,
     k_norm_weight: Tensor | None = None,
     norm_eps: float = 1e-6,
+    num_kv_heads: int | None = None,
     **options: Any,
 ) -> Tensor:
-    q, k, v = linear(x, qkv_weight, qkv_bias).unflatten(-1, (3, num_heads, -1)).unbind(-3)
+    """`seqfuse.attention_block` by the formula, for a packed weight and bias."""
+    heads = [num_heads, *[num_kv_heads or num_heads] * 2]
+    q, k, v = linear(x, qkv_weight, qkv_bias).unflatten(-1, (sum(heads), -1)).split(heads, -2)
     q, k = rms_norm(q, q_norm_weight, norm_eps), rms_norm(k, k_norm_weight, norm_eps)
     return linear(attention(q, k, v, **options).flatten(-2), out_weight, out_bias)

@@ -16,7 +16,7 @@ from seqfuse.layout.spec import part
 from seqfuse.ops import attention_op, block_op, strategies
 from seqfuse.ops.backends import selection
 from seqfuse.ops.call import Call
-from seqfuse.ops.options import Options, tensors_of, with_tensors
+from seqfuse.ops.options import LEARNED, Options, tensors_of, with_tensors
 from seqfuse.tools.accuracy import Results, evaluate, worst_error
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 # A candidate replaces the default only if it is faster by more than timings scatter.
 MARGIN = 0.98
+NORMS = "q_norm", "k_norm", "q_norm_bias", "k_norm_bias"
 
 
 @dataclass
@@ -47,15 +48,12 @@ class Replica:
             ranks = 1
         queries, keys = (shapes.samples, *grid), (shapes.samples, *key_grid)
         if seen.layer.projections:
-            width, inner = like.shape[-1], heads * head_dim
-            sizes = {
-                "x": (*queries, width),
-                "qkv_weight": (3 * inner, width),
-                "qkv_bias": (3 * inner,),
-            }
+            width, inner, rows = like.shape[-1], heads * head_dim, sum(shapes.head_layout.widths)
+            sizes = {"x": (*queries, width), "qkv_weight": (rows, width), "qkv_bias": (rows,)}
             sizes |= {"out_weight": (width, inner), "out_bias": (width,)}
         else:
-            key_heads = math.ceil(all_key_heads / ranks)
+            across = options.across_heads(head_dim)  # such a norm needs all of them
+            key_heads = all_key_heads if across else math.ceil(all_key_heads / ranks)
             heads = heads // all_key_heads * key_heads
             keys = (1 if options.packed else shapes.samples, *keys[1:], key_heads, head_dim)
             sizes = {"q": (*queries, heads, head_dim), "k": keys, "v": keys}
@@ -68,7 +66,10 @@ class Replica:
             options = options._replace(cos=cos, sin=sin)
         if options.bias is not None:
             options = options._replace(bias=part(options.bias, 1, slice(heads)))
-        options = options._replace(heads=heads, group=None, shard_sizes=None, front=0, back=0)
+        alone: Any = {name: None for name in LEARNED if name.startswith("context_")}
+        options = options._replace(
+            heads=heads, group=None, shard_sizes=None, front=0, back=0, joint=False, **alone
+        )
         return cls(seen.layer, like.detach().new_empty(0), sizes, options, seen.work)
 
     def fill(self) -> None:
@@ -77,11 +78,11 @@ class Replica:
             values = torch.randn(shape, generator=generator, device=self.like.device)
             size = shape[-1] ** -0.5 if name.endswith("weight") else 1
             self.tensors[name] = (values * size).to(self.like.dtype)
-        norms = {"q_norm": self.options.q_norm, "k_norm": self.options.k_norm}
+        norms = {name: getattr(self.options, name) for name in NORMS}
         self.tensors |= {name: weight for name, weight in norms.items() if weight is not None}
 
     def forward(self, backend: str, **tensors: Tensor) -> Any:
-        norms: Any = {name: tensors.pop(name) for name in ("q_norm", "k_norm") if name in tensors}
+        norms: Any = {name: tensors.pop(name) for name in NORMS if name in tensors}
         op = block_op.OP if self.layer.projections else attention_op.OP
         options = self.options._replace(backend=backend, **norms)
         outputs = op(tuple(tensors.values()), options)

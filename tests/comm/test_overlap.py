@@ -24,8 +24,11 @@ from seqfuse.comm.schedules import (
     one_step,
     schedule,
 )
+from tests.support import DEVICE
 from tests.support.cases import Case, check_attention, check_block
 from tests.support.compare import evaluate
+from tests.support.joint import check_joint
+from tests.support.layers import randomised
 from tests.support.ranks import on_ranks
 from tests.support.schedules import REAL_RUN, Late, running
 from tests.support.sharded import sharded
@@ -214,3 +217,31 @@ def test_the_cuda_runtime_puts_lanes_on_streams():
     assert [call.args for call in enter.call_args_list] == [(second,), (caller,)]
     second.wait_stream.assert_called_once_with(caller)
     caller.wait_stream.assert_called_once_with(second)
+
+
+def joint_schedules(qk_norm, strategy):
+    """Two streams: replicated results travel in exchanges of their own."""
+    parallel, sizes = seqfuse.SequenceParallel(None, 1, strategy, 4), (3, 2)
+    layer = seqfuse.nn.JointAttention(16, 8, head_dim=4, qk_norm=qk_norm, parallel=parallel)
+    layer, found = randomised(layer).to(DEVICE), []
+    tensors = {"x": CASE.random(2, 5, 16), "context": CASE.random(2, 3, 16)}
+
+    def late(steps, group):
+        REAL_RUN(steps, Late(group))
+
+    with seqfuse.use_backend("torch"):
+        with running(lambda steps, group: found.extend(Recording(group).races_in(steps))):
+            check_joint(layer, tensors, sizes, tell=True)
+        assert found == []
+        with running(late) as waits:
+            check_joint(layer, tensors, sizes, tell=True)
+        for index in (waits.index("combine 0"), waits.index("combine 0") + (strategy == "heads")):
+            with running(late, index), pytest.raises(AssertionError, match="plain PyTorch"):
+                check_joint(layer, tensors, sizes, tell=True)
+
+
+@pytest.mark.more(except_for=1)
+@pytest.mark.parametrize("strategy", ["heads", "ring"])
+@pytest.mark.parametrize("qk_norm", ["rms", "rms_across_heads"])
+def test_two_streams_and_a_norm_across_heads_miss_no_wait(qk_norm, strategy):
+    on_ranks(2, joint_schedules, qk_norm, strategy)

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from seqfuse.comm.buffers.heads import HeadBuffers, HeadRoute, head_route
+from seqfuse.comm.buffers.heads import HeadBuffers, HeadRoute, Leg, head_route
 from seqfuse.comm.buffers.tokens import TokenBuffers, token_route
 from seqfuse.comm.links import LINKS, Link, default_chunks, parse_link
 from seqfuse.comm.plans import cost, registry
@@ -15,7 +15,7 @@ from seqfuse.comm.plans.head_chunks import assign_heads, heads_on_rank
 from seqfuse.layout.cache import TABLES
 from seqfuse.layout.groups import token_groups
 from seqfuse.layout.patterns import Walk, Windows
-from seqfuse.layout.shards import Grid, chunk_sizes
+from seqfuse.layout.shards import SHARD, Grid, chunk_sizes
 from seqfuse.layout.spec import Spec
 from seqfuse.ops.strategies import ring_pass, windows
 
@@ -127,17 +127,17 @@ def test_heads_and_rings_compute_each_pair_once_for_each_head(seed):
         torch.zeros(len(ranks), dtype=torch.int64),
     )
     for grid, side in ((geometry.grid, plan.ring.queries), (geometry.key_grid, plan.ring.keys)):
-        labels = torch.arange(grid.tokens * heads).view(1, -1, 1, heads, 1)  # row · heads + head
+        labels = torch.arange(grid.tokens * heads).view(1, -1, heads, 1)  # row · heads + head
         own = []
         for rank, shard in enumerate(labels.split(grid.shard_tokens, 1)):
             route = head_route(plan, side.assignment, rank, CPU)
-            size = sum(route.received) * heads_on_rank(heads, route.ulysses_rank, degree)
-            own.append(HeadBuffers(route, 1, 1, torch.full((size,), -1)))
+            size = route.tokens * heads_on_rank(heads, route.ulysses_rank, degree)
+            own.append(HeadBuffers(route, [1], torch.full((size,), -1)))
             for chunk in chunks:
-                own[-1].pack(chunk, shard)
+                own[-1].pack(chunk, {SHARD: [shard]})
         for chunk in chunks if plan.moves else ():
-            sent += deliver([each.dispatch(chunk) for each in own]) * (2 if sides_sent else 1)
-            sent += deliver([each.combine(chunk) for each in own]) * (0 if sides_sent else 1)
+            sent += deliver([each.dispatch(chunk)[0] for each in own]) * (2 if sides_sent else 1)
+            sent += deliver([each.combine(chunk)[0] for each in own]) * (0 if sides_sent else 1)
         sides_sent.append(own)
 
     seen = torch.zeros(heads, *wanted_pairs(geometry).shape, dtype=torch.int32)
@@ -152,7 +152,7 @@ def test_heads_and_rings_compute_each_pair_once_for_each_head(seed):
         token_groups(grid, geometry.pattern.size, geometry.pattern.shift, CPU) for grid in grids
     ]
     for chunk in chunks:
-        inputs = [[side[rank].head_side(chunk)[:, :, 0] for side in sides_sent] for rank in ranks]
+        inputs = [[side[rank].head_side(chunk)[0] for side in sides_sent] for rank in ranks]
         if plan.ring_degree == 1:
             for q, k in inputs:
                 for pair in zip(
@@ -204,11 +204,11 @@ def test_every_head_has_one_owner_and_counts_pass_32_bits(seed):
         own = heads_on_rank(heads, rank, ranks)
         assert own == sum(len(chunk[rank]) for chunk in owned)
         storage = torch.empty(sum(tokens) * 2 * 3 * own * 8, device="meta")
-        route = HeadRoute(chunks, rank, 2, (slice(None),), (tokens[rank],), tokens)
-        sides_sent.append(HeadBuffers(route, 3, 8, storage))
+        route = HeadRoute(chunks, 0, rank, 2, {SHARD: Leg((slice(None),), (tokens[rank],), tokens)})
+        sides_sent.append(HeadBuffers(route, [8] * 3, storage))
     for chunk in range(len(chunks)):
         assert len(chunks[chunk].blocks) <= 2
-        exchanges = [each.dispatch(chunk) for each in sides_sent]
+        exchanges = [each.dispatch(chunk)[0] for each in sides_sent]
         for rank, exchange in enumerate(exchanges):
             assert exchange.receive_counts == [other.send_counts[rank] for other in exchanges]
             assert sum(exchange.send_counts) == exchange.send.numel()

@@ -273,7 +273,7 @@ def norm_across_heads(setting):
     expected = partial(by_hand, reference.attention)
     assert_accurate(partial(by_hand, setting.attention), expected, {"x": x})
     assert_accurate(lambda x: seqfuse.gather(layer(seqfuse.split(x, 1)), 1), expected, {"x": x})
-    wide = {"q_norm_weight": torch.ones(24).to(x), "num_heads": 3, "parallel": layer.parallel}
+    wide = {"q_norm_weight": torch.ones(16).to(x), "num_heads": 3, "parallel": layer.parallel}
     with pytest.raises(ValueError, match=r"q_norm_weight.*8"):
         seqfuse.attention_block(**SMALL.block() | wide)
 

@@ -30,7 +30,7 @@ def repeated(**parallel):
     layer(x, key_lengths=[1, 2], shard_sizes=sizes)
     never = mock.Mock(side_effect=AssertionError)
     with (
-        mock.patch.object(api, "_options", never),
+        mock.patch.object(api, "options_of", never),
         mock.patch.multiple(block_op.OP, prepare=never, forward_op=never, backward_op=never),
     ):
         layer(x + 1, key_lengths=[3, 1], shard_sizes=sizes).sum().backward()

@@ -78,7 +78,7 @@ BLOCK = [
     (ValueError, "qkv_bias", {"qkv_bias": ones(16)}),
     (ValueError, "out_weight", {"out_weight": ones(16, 8)}),
     (TypeError, "out_bias", {"out_bias": ones(16, dtype=torch.half)}),
-    (ValueError, "k_norm_weight", {"k_norm_weight": ones(16)}),
+    (ValueError, "k_norm_weight", {"k_norm_weight": ones(12)}),
     (ValueError, "norm_eps", {"norm_eps": -1.0}),
 ]
 
@@ -108,7 +108,7 @@ def test_attention_block(kind, name, change):
         (ValueError, "sin", lambda: Rope(ones(2), ones(2).requires_grad_())),
         (ValueError, "name", lambda: seqfuse.use_backend("cuda").__enter__()),
         (ValueError, "num_heads", lambda: seqfuse.nn.SelfAttention(10, 3)),
-        (TypeError, "qk_norm", lambda: seqfuse.nn.SelfAttention(8, 2, qk_norm="layer")),
+        (TypeError, "qk_norm", lambda: seqfuse.nn.SelfAttention(8, 2, qk_norm=1)),
         (ValueError, "context_dim", lambda: seqfuse.nn.CrossAttention(8, 2, context_dim=0)),
     ],
 )

@@ -124,7 +124,8 @@ def test_every_feature_is_tried_and_every_list_names_only_those():
     declared = {option.feature for option in options.TABLE.values() if option.feature}
     assert set(USES) == declared | {options.GROUPED_HEADS, options.LSE_GRADIENT}
     backends = [selection.instance(name) for name in selection.NAMES if name != "auto"]
-    assert all(each.features <= set(USES) for each in (*backends, *registry.KINDS.values()))
+    assert all(backend.features <= set(USES) for backend in backends)
+    assert all(plan.features <= {*USES, options.NO_LSE} for plan in registry.KINDS.values())
 
 
 @pytest.mark.parametrize(

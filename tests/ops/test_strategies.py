@@ -14,7 +14,7 @@ from tests.support import BACKENDS
 from tests.support.cases import Case, check_attention, check_block, draw
 from tests.support.compare import evaluate
 from tests.support.ranks import on_ranks
-from tests.support.sharded import sharded
+from tests.support.sharded import cut, sharded
 from tests.support.traffic import traffic
 
 STRATEGIES = {
@@ -23,11 +23,6 @@ STRATEGIES = {
     4: ["windows", "ring", "heads2xring2", "auto"],
     8: ["windows", "ring", "heads4xring2", "heads2xring4", "heads", "auto"],
 }
-
-
-def cut(rng, length, ranks):
-    cuts = [0, *sorted(rng.randint(0, length) for _ in range(ranks - 1)), length]
-    return tuple(cuts[i + 1] - cuts[i] for i in range(ranks))
 
 
 def random_call(seed, ranks, strategy, backend):

@@ -38,6 +38,12 @@ def on_one_device():
     return {
         "SelfAttention": (seqfuse.nn.SelfAttention(16, 2, **windows), [grid], {"rope": rope()}),
         "CrossAttention": (seqfuse.nn.CrossAttention(16, 2), [tokens, text, [2, 3]], {}),
+        "JointAttention": (
+            seqfuse.nn.JointAttention(16, 2, qk_norm="layer", num_kv_heads=1),
+            [tokens, tokens[:, :2]],
+            {},
+        ),
+        "RMSNorm": (seqfuse.nn.RMSNorm(16), [tokens], {}),
         "MultiheadAttention": (
             seqfuse.nn.MultiheadAttention(16, 2, add_bias_kv=True),
             [tokens] * 3,

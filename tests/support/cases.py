@@ -14,6 +14,27 @@ DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
+class NormCase:
+    """A `QKNorm`. Each side is "head", "across" or None."""
+
+    kind: str = "rms"
+    q: str | None = "head"
+    k: str | None = "head"
+    biases: str = ""  # the sides that have one
+
+    @classmethod
+    def draw(cls, rng):
+        kind, scopes = rng.choice(["rms", "layer"]), ["head", "across", "across", None]
+        q = rng.choice(scopes[:3])
+        sides = rng.sample([q, rng.choice([q, q, *scopes])], 2)
+        biased = [name for name, own in zip("qk", sides, strict=True) if own and kind == "layer"]
+        return cls(kind, *sides, "".join(name for name in biased if rng.random() < 0.8))
+
+
+WAN, COGVIDEOX = NormCase("rms", "across", "across"), NormCase("layer", biases="qk")
+
+
+@dataclass(frozen=True)
 class Case:
     grid: tuple
     samples: int = 2
@@ -28,13 +49,15 @@ class Case:
     rope: str | None = None  # the pairing
     rope_shape: tuple | None = None  # by default, the grid and the whole head
     layout: str = "dense"
+    key_heads: int | None = None
+    qk_norm: NormCase | None = None
     # `attention` only
     key_grid: tuple | None = None
-    key_heads: int | None = None
     key_lengths: tuple | None = None
     lse: bool = False
     # `attention_block` only
-    norm: bool = False
+    norm: bool = False  # by the shorthand
+    separate: str = ""  # which of "weight" and "bias" are given as tuples
     biases: bool = True
     width: int | None = None
 
@@ -65,41 +88,84 @@ class Case:
     def qkv(self):
         keys = self.samples, *(self.key_grid or self.grid), self.key_heads or self.heads
         q = self.activation(self.samples, *self.grid, self.heads, self.head_dim)
-        return {"q": q} | {name: self.activation(*keys, self.head_dim) for name in "kv"}
+        return (
+            {"q": q}
+            | {name: self.activation(*keys, self.head_dim) for name in "kv"}
+            | self.norm_tensors()
+        )
+
+    def norm_tensors(self):
+        """The parameters of `qk_norm`, under the names that `assembled` takes."""
+        tensors, norm = {}, self.qk_norm
+        sides = ("q", self.heads), ("k", self.key_heads or self.heads)
+        for side, heads in sides if norm else ():
+            if scope := getattr(norm, side):
+                width = self.head_dim * (heads if scope == "across" else 1)
+                tensors[f"norm_{side}_weight"] = 1 + self.random(width, size=0.2)
+                if side in norm.biases:
+                    tensors[f"norm_{side}_bias"] = self.random(width, size=0.3)
+        return tensors
 
     def block(self):
         inner = self.heads * self.head_dim
-        width = self.width or inner
+        width, rows = (
+            self.width or inner,
+            inner + 2 * (self.key_heads or self.heads) * self.head_dim,
+        )
         tensors = {
             "x": self.activation(self.samples, *self.grid, width),
-            "qkv_weight": self.random(3 * inner, width, size=width**-0.5),
-            "qkv_bias": self.random(3 * inner, size=0.3) if self.biases else None,
+            "qkv_weight": self.random(rows, width, size=width**-0.5),
+            "qkv_bias": self.random(rows, size=0.3) if self.biases else None,
             "out_weight": self.random(width, inner, size=inner**-0.5),
             "out_bias": self.random(width) if self.biases else None,
         }
         if self.norm:
             tensors |= {f"{n}_norm_weight": 1 + self.random(self.head_dim, size=0.2) for n in "qk"}
-        return tensors
+        return tensors | self.norm_tensors()
+
+    def block_options(self):
+        grouped = {"num_kv_heads": self.key_heads} if self.key_heads else {}
+        return self.options() | {"num_heads": self.heads} | grouped
+
+    def assembled(self, op, formula=False):
+        """`op`, as a function of plain tensors: it makes the `QKNorm`, and any tuples."""
+
+        def run(**arguments):
+            if self.qk_norm:
+                names = "q_weight", "k_weight", "q_bias", "k_bias"
+                tensors = {name: arguments.pop(f"norm_{name}", None) for name in names}
+                arguments["qk_norm"] = seqfuse.QKNorm(**tensors, kind=self.qk_norm.kind, eps=0.01)
+            for name in () if formula else self.separate.split():
+                if (packed := arguments.get(f"qkv_{name}")) is not None:
+                    heads = self.heads, *[self.key_heads or self.heads] * 2
+                    pieces = packed.split([n * self.head_dim for n in heads])
+                    arguments[f"qkv_{name}"] = tuple(piece.clone() for piece in pieces)
+            return op(**arguments)
+
+        return run
 
 
-def check_attention(case, backend, attention=seqfuse.attention, terms=0.0, **more):
+def check_attention(case, backend, attention=None, terms=0.0, **more):
     """`more` are further tensors, such as a bias."""
     options = case.options() | {"return_lse": case.lse}
+    attention = attention or case.assembled(seqfuse.attention)
+    formula = case.assembled(reference.attention, formula=True)
     with seqfuse.use_backend(backend):
         assert_accurate(
             lambda **tensors: attention(**tensors, **options),
-            lambda **tensors: reference.attention(**tensors, **options),
+            lambda **tensors: formula(**tensors, **options),
             case.qkv() | more,
             terms,
         )
 
 
-def check_block(case, backend, block=seqfuse.attention_block, **more):
-    options = case.options() | {"num_heads": case.heads}
+def check_block(case, backend, block=None, **more):
+    options, block = case.block_options(), block or case.assembled(seqfuse.attention_block)
+    formula = case.assembled(reference.attention_block, formula=True)
     with seqfuse.use_backend(backend):
         assert_accurate(
             lambda **tensors: block(**tensors, **options),
-            lambda **tensors: reference.attention_block(**tensors, **options),
+            lambda **tensors: formula(**tensors, **options),
             case.block() | more,
         )
 

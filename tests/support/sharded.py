@@ -21,6 +21,11 @@ class _Replicated(torch.autograd.Function):
         return (total / dist.get_world_size(ctx.group)).to(grad), None
 
 
+def averaged(tensor, group=None):
+    """`tensor`, whose gradient is the mean of the ranks'."""
+    return _Replicated.apply(tensor, group)
+
+
 def sharded(op, parallel, sizes=None, tell=False, replicated=(0, 0)):
     """`op` between `split` and `gather`. With `tell`, it is given `shard_sizes`."""
     group, dim, (front, back) = parallel.group, parallel.dim, replicated
@@ -57,3 +62,9 @@ def average_gradients(module):
         if parameter.requires_grad:
             dist.all_reduce(parameter.grad)
             parameter.grad /= dist.get_world_size()
+
+
+def cut(rng, length, ranks):
+    """Random shard sizes, some of them 0."""
+    cuts = [0, *sorted(rng.randint(0, length) for _ in range(ranks - 1)), length]
+    return tuple(cuts[i + 1] - cuts[i] for i in range(ranks))

@@ -209,7 +209,7 @@ def test_parallel_linears():
 class Attending(nn.Module):
     """Each of our ways to attend, with every kind of parameter, and a context beside the input."""
 
-    KINDS = ("fused", "windowed", "hooked", "function", "cross", "multihead", "memory")
+    KINDS = ("fused", "windowed", "hooked", "function", "cross", "multihead", "memory", "joint")
 
     def __init__(self, kind, parallel=None):
         super().__init__()
@@ -221,6 +221,9 @@ class Attending(nn.Module):
             )
             if kind == "hooked":
                 self.layer.qkv.register_forward_hook(lambda *_: None)
+        elif kind == "joint":
+            options = {"qk_norm": "rms_across_heads", "num_kv_heads": 2, "parallel": parallel}
+            self.layer = seqfuse.nn.JointAttention(8, 4, **options)
         elif kind == "cross":
             self.layer = seqfuse.nn.CrossAttention(8, 4)
         elif kind == "function":
@@ -235,6 +238,9 @@ class Attending(nn.Module):
         if self.kind == "function":
             q, k, v = self.layer(x).unflatten(2, (3, 4, 2)).unbind(2)
             y = seqfuse.attention(q, k, v, bias=self.bias, parallel=self.parallel).flatten(2)
+        elif self.kind == "joint":
+            y, y_context = self.layer(x, self.context)
+            y = y + y_context.mean(1, keepdim=True)
         elif self.kind == "cross":
             y = self.layer(x, self.context)
         elif self.kind in ("multihead", "memory"):
@@ -261,7 +267,11 @@ def test_attention_on_one_device(kind):
 
 def sharded_attention(strategy):
     parallel = seqfuse.SequenceParallel(strategy=strategy, chunks=2)
-    kinds = {"windows": ["windowed"], "heads": ["fused", "memory"], "ring": ["fused", "function"]}
+    kinds = {
+        "windows": ["windowed"],
+        "heads": ["fused", "memory", "joint"],
+        "ring": ["fused", "function"],
+    }
     for kind in kinds.get(strategy, Attending.KINDS):
         assert attention_splits(kind, parallel) or kind == "cross"
     if strategy != "windows":

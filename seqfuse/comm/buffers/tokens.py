@@ -106,10 +106,7 @@ class TokenBuffers:
         return [Exchange(home.view(-1), away.view(-1), sent, received)]
 
     def combine(self, chunk: int) -> list[Exchange]:
-        return [
-            Exchange(there.receive, there.send, there.receive_counts, there.send_counts)
-            for there in self.dispatch(chunk)
-        ]
+        return [there.reversed() for there in self.dispatch(chunk)]
 
     def _apart(self, chunk: int) -> Tensor | None:
         """The owner's message buffer for a chunk, or None if that is the held chunk itself."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from seqfuse.layout.shards import Grid
+from seqfuse.layout.shards import Grid, part_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,10 +28,23 @@ class TokenAssignment:
     def nbytes(self) -> int:
         return self.target.nbytes + self.counts.nbytes
 
+    def of_shards(self, replicated: tuple[int, int]) -> Tensor:
+        """`counts`, without the replicated tokens that the first and the last rank are given."""
+        counts, (front, _, back) = self.counts.clone(), part_rows(len(self.target), replicated)
+        for rank, rows in ((0, front), (-1, back)):
+            counts[rank] -= torch.bincount(self.target[rows], minlength=counts.shape[1])
+        return counts
+
+    def by_target(self, rows: slice) -> tuple[Tensor, ...]:
+        """For each target, which of the consecutive `rows` go there, counted from the first."""
+        targets = self.target[rows]
+        counts = torch.bincount(targets, minlength=self.counts.shape[1])
+        return targets.argsort(stable=True).split(counts.tolist())
+
     def leaving(self, rank: int) -> tuple[Tensor, ...]:
         """For each target, the rows of the rank's own shard that go there."""
-        start, counts = int(self.counts[:rank].sum()), self.counts[rank].tolist()
-        return self.target[start : start + sum(counts)].argsort(stable=True).split(counts)
+        start = int(self.counts[:rank].sum())
+        return self.by_target(slice(start, start + int(self.counts[rank].sum())))
 
     def arriving(self, target: int) -> Tensor:
         """The global rows that go to `target`, in the order that an all-to-all delivers them."""

@@ -24,6 +24,7 @@ class Geometry:
     samples: int = 1
     itemsize: int = 2
     widths: tuple[int, int] | None = None  # of x and y; None if q, k and v are given
+    replicated: tuple[int, int] = (0, 0)  # counted in the first and in the last shard of `grid`
 
     @property
     def ranks(self) -> int:
@@ -41,7 +42,8 @@ class Geometry:
     def flops_per_token(self) -> int:
         """The FLOPs of the two projections for one token of every sample."""
         inputs, outputs = self.widths or (0, 0)
-        return 2 * self.samples * self.heads * self.head_dim * (3 * inputs + outputs)
+        widths = self.head_layout.widths
+        return 2 * self.samples * (sum(widths) * inputs + widths[0] * outputs)
 
     @property
     def flops_per_pair(self) -> int:

@@ -11,6 +11,11 @@ class HeadBlock(NamedTuple):
     ranks: int
     heads: slice
 
+    @property
+    def each(self) -> int:
+        """How many heads each rank gets."""
+        return (self.heads.stop - self.heads.start) // self.ranks
+
 
 @dataclass(frozen=True)
 class Chunk:

@@ -28,7 +28,7 @@ class HeadsPlan:
 
     features: ClassVar[frozenset[str]] = frozenset(
         {"window", "causal", "bias", "key_lengths", "dropout_p", "qk_norm", "rope"}
-        | {"grouped heads", "return_lse", "replicated"}
+        | {"grouped heads", "return_lse", "replicated", "a backend that gives no log-sum-exp"}
     )
     keeps_heads_together: ClassVar[bool] = False
     sorts_tokens: ClassVar[bool] = False
@@ -45,7 +45,8 @@ class HeadsPlan:
         ring = ring_segments(geometry, geometry.ranks // degree)
         counts = ring.queries.assignment.counts, ring.keys.assignment.counts
         moves = degree > 1 or any(each.trace() != each.sum() for each in counts)
-        per_token = 4 * geometry.samples * geometry.heads * geometry.head_dim * geometry.itemsize
+        features = 2 * (geometry.heads + geometry.key_heads) * geometry.head_dim
+        per_token = geometry.samples * features * geometry.itemsize
         per_rank = per_token * geometry.grid.tokens // geometry.ranks if moves else 0
         heads = assign_heads(geometry.key_heads, degree, chunks or default_chunks(per_rank, link))
         return cls(geometry, heads, ring, moves, overlap=chunks != 1)
@@ -79,14 +80,17 @@ class HeadsPlan:
         return sum(side.nbytes for side in {self.ring.queries, self.ring.keys})
 
     def traffic(self) -> Traffic:
-        width = self._heads_of_ranks() * self.geometry.head_dim
-        queries, keys = (
-            side.assignment.counts.repeat_interleave(self.ulysses_degree, 1) * width
-            for side in (self.ring.queries, self.ring.keys)
+        """Replicated tokens are never dispatched, and their results go to every rank."""
+        geometry, ring = self.geometry, self.ring
+        width = self._heads_of_ranks() * geometry.head_dim
+        counts = [s.assignment.of_shards(geometry.replicated) for s in (ring.queries, ring.keys)]
+        ends = (ring.queries.assignment.counts - counts[0]).sum(0, keepdim=True)
+        queries, keys, shared = (
+            tokens.repeat_interleave(self.ulysses_degree, 1) * width for tokens in (*counts, ends)
         )
-        queries *= self.geometry.head_layout.q_per_kv
-        all_to_alls = len(self.chunks) * self.moves
-        return Traffic(queries + 2 * keys, queries.T, torch.zeros_like(keys), all_to_alls)
+        q_per_kv = geometry.head_layout.q_per_kv
+        dispatched, combined = q_per_kv * queries + 2 * keys, q_per_kv * (queries + shared).T
+        return Traffic(dispatched, combined, torch.zeros_like(keys), len(self.chunks) * self.moves)
 
     def work(self) -> Work:
         pairs = self.geometry.pairs().sum(0, keepdim=True)
@@ -96,7 +100,9 @@ class HeadsPlan:
         geometry, (ring_rank, ulysses_rank) = self.geometry, divmod(rank, self.ulysses_degree)
         heads = heads_on_rank(geometry.key_heads, ulysses_rank, self.ulysses_degree)
         queries, keys = (geometry.samples * heads * side[ring_rank] for side in self._received)
-        projected = geometry.samples * geometry.grid.shard_tokens[rank] if geometry.widths else None
+        (front, back), last = geometry.replicated, geometry.ranks - 1
+        own = geometry.grid.shard_tokens[rank] + front * (rank > 0) + back * (rank < last)
+        projected = geometry.samples * own if geometry.widths else None
         return _saved_sizes(geometry.head_layout, queries, keys, projected)
 
     @functools.cached_property

@@ -33,6 +33,13 @@ def certain_kind(
     return HeadsPlan if undisputed else None
 
 
+def may_ring(geometry: Geometry, strategy: str) -> bool:
+    """Whether the call could get a ring, or a hybrid with one."""
+    if strategy == "auto":
+        return bool(RingPlan.candidates(geometry))
+    return kind_of(strategy, geometry.ranks) is RingPlan
+
+
 def plan_for(
     geometry: Geometry,
     strategy: str,

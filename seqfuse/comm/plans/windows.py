@@ -30,7 +30,7 @@ class WindowsPlan:
 
     features: ClassVar[frozenset[str]] = frozenset(
         {"window", "causal", "bias", "key_lengths", "dropout_p", "qk_norm", "rope"}
-        | {"grouped heads", "return_lse", "replicated"}
+        | {"grouped heads", "return_lse", "replicated", "a backend that gives no log-sum-exp"}
     )
     keeps_heads_together: ClassVar[bool] = True
     sorts_tokens: ClassVar[bool] = False

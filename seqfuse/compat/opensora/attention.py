@@ -15,9 +15,11 @@ from seqfuse.compat.opensora.rotary import Revision, embedding_behind, exact_fre
 from seqfuse.core import checks
 from seqfuse.core.records import replaced
 from seqfuse.layout.cache import TABLES
+from seqfuse.layout.heads import HeadLayout
 from seqfuse.layout.rope import Rope
-from seqfuse.nn.norm import RMSNorm
-from seqfuse.nn.self_attention import Children, self_attention, unfused_reason
+from seqfuse.nn.children import Children
+from seqfuse.nn.norm import NormChildren, RMSNorm, reason_to_call_norms
+from seqfuse.nn.self_attention import self_attention
 from seqfuse.ops import api, attention_checks
 
 
@@ -25,7 +27,8 @@ class Attention(nn.Module):
     """Full or windowed self-attention, with Open-Sora's arguments and state.
 
     Args:
-        norm_layer: built as `norm_layer(head_dim)`. Only the default is fused.
+        norm_layer: built as `norm_layer(head_dim)`. The default, and torch's RMSNorm and
+            LayerNorm, are fused.
         enable_flash_attn: has no effect; `seqfuse.use_backend` selects the kernels.
         rope: a function that rotates along axis -2. The `rotate_queries_or_keys` of a rotary
             embedding becomes tables, which are fused; anything else is called.
@@ -116,10 +119,8 @@ class Attention(nn.Module):
             places = positions(grid, window, shift, three_d, scale, self.head_dim)
             tables, rotate = self._rotation(places, x.device, sum(sizes[:rank]))
             request = replaced(request, rope=tables)
-        children = Children(self.qkv, self.q_norm, self.k_norm, self.proj)
-        y = self_attention(
-            children, tokens, self.dim, self.num_heads, request, rotate, self.qk_norm_legacy
-        )
+        children, layout = self._children()
+        y = self_attention(children, tokens, self.dim, layout, request, rotate, self.qk_norm_legacy)
         out: Tensor = self.proj_drop(y if frame is None else y.flatten(1, 3))
         return out
 
@@ -184,7 +185,7 @@ class Attention(nn.Module):
             "is_causal": request.causal,
             "attn_drop": request.dropout_p,
             "rope": self.rope,
-            "the path (fused, or calling its children)": self._fused(),
+            "the path (fused, or calling its children)": self._fused(x),
             **request.parallel.settings,
         }
         learns = learning([x, *self.parameters()])
@@ -195,8 +196,14 @@ class Attention(nn.Module):
             )
         return sizes, max(*all_frames, 1), len(set(learned)) == 1
 
-    def _fused(self) -> bool:
-        return unfused_reason(Children(self.qkv, self.q_norm, self.k_norm, self.proj)) is None
+    def _children(self) -> tuple[Children, HeadLayout]:
+        children = Children(self.qkv, NormChildren(self.q_norm, self.k_norm), self.proj)
+        return children, HeadLayout(self.num_heads, self.num_heads, self.head_dim)
+
+    def _fused(self, x: Tensor) -> bool:
+        children, layout = self._children()
+        reason = children.reason_to_call_linears()
+        return (reason or reason_to_call_norms([children.norms], layout, x)) is None
 
     def _rotation(
         self, places: Positions, device: torch.device, offset: int

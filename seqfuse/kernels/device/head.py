@@ -91,20 +91,26 @@ def as_accumulators(x: Head, shape: HeadShape) -> Head:
 
 
 @device
-def row_dots(a: Head, b: Head, ACCUMULATORS: tl.constexpr) -> tl.tensor:
-    """The dot product of each row of `a` with the same row of `b`: [BLOCK_M].
+def row_sums(x: Head, ACCUMULATORS: tl.constexpr) -> tl.tensor:
+    """The sum of each row: [BLOCK_M].
 
     `ACCUMULATORS` says that the parts are laid out as results of dots, where a row of either part
     lies on the same threads. Parts that were loaded have a layout each.
     """
-    total = tl.sum(a[0] * b[0], 1)
-    if len(a) == 2:
-        total += tl.sum(a[1] * b[1], 1)
+    total = tl.sum(x[0], 1)
+    if len(x) == 2:
+        total += tl.sum(x[1], 1)
         # The identity, but Triton's choice of layouts does not pass through it. Otherwise the wide
         # part, and all that it is multiplied with, would be moved to the layout of the narrow one.
         if not ACCUMULATORS:
             total = tl.gather(total, tl.arange(0, total.shape[0]), 0)
     return total
+
+
+@device
+def row_dots(a: Head, b: Head, ACCUMULATORS: tl.constexpr) -> tl.tensor:
+    """The dot product of each row of `a` with the same row of `b`: [BLOCK_M]."""
+    return row_sums(product(a, b), ACCUMULATORS)
 
 
 @device

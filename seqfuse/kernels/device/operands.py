@@ -14,6 +14,7 @@ from torch import Tensor
 
 from seqfuse.kernels.runtime.tiles import head_parts, is_small_head
 from seqfuse.layout import dropout
+from seqfuse.layout.qk_norm import Affine
 from seqfuse.layout.spec import Spec
 
 constant: Any = functools.cache(tl.constexpr)
@@ -143,10 +144,13 @@ class Transform(NamedTuple):
 
     q_norm: Any
     k_norm: Any
+    q_bias: Any
+    k_bias: Any
     eps: Any
     rope: Any
     entries: Any  # of the rope tables
     HALVES: Any
+    CENTRED: Any  # whether the norms are layer norms
 
 
 def transform(spec: Spec) -> Transform:
@@ -157,8 +161,15 @@ def transform(spec: Spec) -> Transform:
         rope = RopeTables(*tables, constant(width), constant(int(heads > 1)))
         entries = rotary.entries
     halves = constant(int(rotary is not None and rotary.halves))
-    q_norm, k_norm = (None if w is None else w.contiguous() for w in (spec.q_norm, spec.k_norm))
-    return Transform(q_norm, k_norm, float(spec.norm_eps), rope, entries, halves)
+    q, k, q_bias, k_bias = (t if t is None else t.contiguous() for t in spec.norms.tensors)
+    centred = constant(int(spec.centred))
+    return Transform(q, k, q_bias, k_bias, float(spec.norm_eps), rope, entries, halves, centred)
+
+
+def one_side(norm: Affine | None, spec: Spec) -> tuple[Tensor | None, Tensor | None, Transform]:
+    """The weight, the bias and the `Transform` of a kernel that does q alone, or k alone."""
+    weight, added = (t if t is None else t.contiguous() for t in norm or (None, None))
+    return weight, added, Transform(None, None, None, None, *transform(spec)[4:])
 
 
 class Bias(NamedTuple):

@@ -1,14 +1,16 @@
 """Device functions that project a tile of tokens to one head's q, k and v, with norm and RoPE."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import triton.language as tl
+from torch import Tensor
 
 from seqfuse.kernels.device.head import Head, channels, narrow, store_head, widen
 from seqfuse.kernels.device.language import device, dot, hidden_zero, rounded, zeros
 from seqfuse.kernels.device.linear import initial, load_inputs, load_weights
-from seqfuse.kernels.device.norm import transformed
-from seqfuse.kernels.device.operands import HeadShape, Linear, Strided, Transform
+from seqfuse.kernels.device.norm import K_SIDE, Q_SIDE, transformed
+from seqfuse.kernels.device.operands import HeadShape, Linear, Strided, Transform, linear_layer
 from seqfuse.kernels.device.rope import Angles, angles_of, load_angles
 from seqfuse.kernels.device.tokens import Tokens, afresh
 
@@ -23,18 +25,26 @@ class Projected(NamedTuple):
     k: Any = None
 
 
+def qkv_layers(layers: Sequence[tuple[Tensor, Tensor | None]]) -> list[Linear | None]:
+    """A kernel's arguments `q_layer`, `k_layer` and `v_layer`.
+
+    A single layer is a packed one for `project_together`, and the other two are then None.
+    """
+    return [*(linear_layer(*layer) for layer in layers), None, None][:3]
+
+
 @device
 def project_head(
     X: Strided,
     tokens: Tokens,
     layer: Linear,
-    base: tl.tensor,
+    head: tl.tensor,
     shape: HeadShape,
     PRECISION: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> Head:
-    """The head that begins at output feature `base`, in the layer's dtype."""
-    c = channels(shape)
+    """One head of the layer's output, in the layer's dtype."""
+    base, c = head * shape.DIM, channels(shape)
     acc: Head = [initial(layer, base + n, n < shape.DIM, tokens.row.shape[0]) for n in c]
     for first in tl.range(0, layer.INPUTS, BLOCK_K):
         x = load_inputs(X, tokens, first, layer, BLOCK_K)
@@ -123,24 +133,6 @@ def keep(target: Strided, tokens: Tokens, head: tl.tensor, shape: HeadShape, x: 
 
 
 @device
-def epilogue(
-    x: Head,
-    raw: Strided,
-    ready: Strided,
-    weight: tl.tensor,
-    qk_transform: Transform,
-    tokens: Tokens,
-    head: tl.tensor,
-    shape: HeadShape,
-) -> Head:
-    keep(raw, tokens, head, shape, x)
-    angles = load_angles(qk_transform, tokens, head, shape, False)
-    x = transformed(widen(x), weight, angles, qk_transform, tokens, shape, x[0].dtype, False)
-    keep(ready, tokens, head, shape, x)
-    return x
-
-
-@device
 def shared_epilogue(
     q: Head,
     k: Head,
@@ -160,21 +152,45 @@ def shared_epilogue(
     keep(wanted.raw_q, tokens, head, shape, q)
     keep(wanted.raw_k, tokens, head, shape, k)
     angles = angles_of(held, qk_transform, tokens, head, shape, True)
-    q = transformed(
-        widen(q), qk_transform.q_norm, angles, qk_transform, tokens, shape, q[0].dtype, True
-    )
-    k = transformed(
-        widen(k), qk_transform.k_norm, angles, qk_transform, tokens, shape, k[0].dtype, True
-    )
+    q = transformed(widen(q), Q_SIDE, angles, qk_transform, tokens, shape, q[0].dtype, True)
+    k = transformed(widen(k), K_SIDE, angles, qk_transform, tokens, shape, k[0].dtype, True)
     keep(wanted.q, tokens, head, shape, q)
     keep(wanted.k, tokens, head, shape, k)
     return q, k
 
 
 @device
-def project_apart(
+def project_side(
     X: Strided,
     layer: Linear,
+    SIDE: tl.constexpr,
+    raw: Strided,
+    ready: Strided,
+    qk_transform: Transform,
+    tokens: Tokens,
+    head: tl.tensor,
+    shape: HeadShape,
+    PRECISION: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> Head:
+    """One head of q or of k in a pass of its own, ready for attention.
+
+    It is stored in `raw` before norm and RoPE, and in `ready` after, unless those are None.
+    """
+    x = project_head(X, tokens, layer, head, shape, PRECISION, BLOCK_K)
+    tokens = afresh(tokens, head)
+    keep(raw, tokens, head, shape, x)
+    angles = load_angles(qk_transform, tokens, head, shape, False)
+    x = transformed(widen(x), SIDE, angles, qk_transform, tokens, shape, x[0].dtype, False)
+    keep(ready, tokens, head, shape, x)
+    return x
+
+
+@device
+def project_keys(
+    X: Strided,
+    k_layer: Linear,
+    v_layer: Linear,
     wanted: Projected,
     qk_transform: Transform,
     tokens: Tokens,
@@ -183,31 +199,20 @@ def project_apart(
     PRECISION: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tuple:
-    """q, k and v of a large head in a pass each, ready for attention. Stores what is `wanted`."""
-    WIDTH: tl.constexpr = layer.OUTPUTS // 3
-    base = head * shape.DIM
-    q = project_head(X, tokens, layer, base, shape, PRECISION, BLOCK_K)
-    q = epilogue(
-        q,
-        wanted.raw_q,
-        wanted.q,
-        qk_transform.q_norm,
-        qk_transform,
-        afresh(tokens, head),
-        head,
-        shape,
-    )
-    k = project_head(X, tokens, layer, base + WIDTH, shape, PRECISION, BLOCK_K)
-    k = epilogue(
-        k,
+    """One head of k and of v in a pass each, ready for attention. Stores what is `wanted`."""
+    k = project_side(
+        X,
+        k_layer,
+        K_SIDE,
         wanted.raw_k,
         wanted.k,
-        qk_transform.k_norm,
         qk_transform,
-        afresh(tokens, head),
+        tokens,
         head,
         shape,
+        PRECISION,
+        BLOCK_K,
     )
-    v = project_head(X, tokens, layer, base + 2 * WIDTH, shape, PRECISION, BLOCK_K)
+    v = project_head(X, tokens, v_layer, head, shape, PRECISION, BLOCK_K)
     keep(wanted.v, afresh(tokens, head), head, shape, v)
-    return q, k, v
+    return k, v

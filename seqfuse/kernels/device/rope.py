@@ -7,7 +7,7 @@ import triton.language as tl
 from seqfuse.kernels.device.head import Head, added, channels
 from seqfuse.kernels.device.language import as_accumulator, device, dot, rounded, zeros
 from seqfuse.kernels.device.operands import HeadShape, Strided, Transform
-from seqfuse.kernels.device.tokens import Tokens, address
+from seqfuse.kernels.device.tokens import Tokens, address, heads_of_token
 
 # (cos, sin) for each part of a head. Empty where there are none, or none have been loaded.
 Angles: TypeAlias = tl.tuple
@@ -67,19 +67,28 @@ def load_angles(
 
 
 @device
+def shared_angles(
+    qk_transform: Transform, tokens: Tokens, shape: HeadShape, ACCUMULATORS: tl.constexpr
+) -> Angles:
+    """The angles of `tokens`, to load once and use for many heads. Empty unless all share them."""
+    shared: Angles = ()
+    if qk_transform.rope is not None:
+        if not qk_transform.rope.PER_HEAD:
+            shared = load_angles(qk_transform, tokens, 0, shape, ACCUMULATORS)
+    return shared
+
+
+@device
 def hold_angles(
     qk_transform: Transform, tokens: Tokens, shape: HeadShape, ACCUMULATORS: tl.constexpr
 ) -> Angles:
-    """The angles of `tokens`, to load once and use for many heads.
-
-    They are empty unless all heads share them and they fit the registers.
+    """`shared_angles`, if they fit the registers beside attention.
 
     In float32 the two tables are larger than a head's q, k and v together.
     """
     held: Angles = ()
-    if qk_transform.rope is not None:
-        if not qk_transform.rope.PER_HEAD and shape.SMALL:
-            held = load_angles(qk_transform, tokens, 0, shape, ACCUMULATORS)
+    if shape.SMALL:
+        held = shared_angles(qk_transform, tokens, shape, ACCUMULATORS)
     return held
 
 
@@ -97,6 +106,26 @@ def angles_of(
         angles = load_angles(qk_transform, tokens, head, shape, ACCUMULATORS)
     else:
         angles = held
+    return angles
+
+
+@device
+def token_angles(
+    qk_transform: Transform,
+    index: tl.tensor,
+    length: tl.tensor,
+    head: tl.tensor,
+    shape: HeadShape,
+    HEADS: tl.constexpr,
+) -> Angles:
+    """The angles of `heads_of_token`. They have one row, if all heads share them."""
+    if qk_transform.rope.PER_HEAD:
+        angles = load_angles(
+            qk_transform, heads_of_token(index, length, head < HEADS), head, shape, False
+        )
+    else:
+        token = heads_of_token(index, length, tl.full((1,), True, tl.int1))
+        angles = load_angles(qk_transform, token, 0, shape, False)
     return angles
 
 

@@ -10,6 +10,8 @@ from seqfuse.kernels.device.operands import GroupTables, Packing, Strided
 # Kernels that are bound by memory give a program this many heads of its tokens, which share one
 # load of the addresses and the rope tables. More would leave too few programs for a large GPU.
 HEADS_PER_PROGRAM = tl.constexpr(4)
+# The same for norm and RoPE alone. Their tiles have few tokens, and the tables would weigh more.
+HEADS_PER_PASS = tl.constexpr(16)
 
 
 class Tokens(NamedTuple):
@@ -56,9 +58,9 @@ def address(t: Strided, tokens: Tokens, head: tl.tensor) -> tl.tensor:
     return t.data + offset_of(t, tokens, head)
 
 
-def head_shares(heads: int) -> int:
+def head_shares(heads: int, most: tl.constexpr = HEADS_PER_PROGRAM) -> int:
     """How many programs share out the heads of one tile."""
-    return -(-heads // HEADS_PER_PROGRAM.value)
+    return -(-heads // most.value)
 
 
 @device
@@ -67,6 +69,21 @@ def own_heads(heads: tl.tensor) -> tl.tuple:
     shares = blocks(heads, HEADS_PER_PROGRAM)
     first = tl.program_id(0) % shares * HEADS_PER_PROGRAM
     return tl.program_id(0) // shares, first, tl.minimum(first + HEADS_PER_PROGRAM, heads)
+
+
+@device
+def even_heads(heads: tl.tensor) -> tl.tuple:
+    """`own_heads` for `HEADS_PER_PASS`, with equal shares: 24 heads are 12 and 12."""
+    shares = blocks(heads, HEADS_PER_PASS)
+    share = tl.program_id(0) % shares
+    return tl.program_id(0) // shares, share * heads // shares, (share + 1) * heads // shares
+
+
+@device
+def heads_of_token(index: tl.tensor, length: tl.tensor, valid: tl.tensor) -> Tokens:
+    """Token `index` of all samples, once for each row of a tile whose rows are heads."""
+    sample = index // length
+    return Tokens(sample, tl.full(valid.shape, 0, tl.int32) + (index - sample * length), valid)
 
 
 @device

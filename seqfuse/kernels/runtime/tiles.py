@@ -46,7 +46,7 @@ class Problem:
     arch: int  # compute capability: 90 is an H100
     itemsize: int
     head_dim: int  # 0 for the plain projection
-    length: int  # the longest group, as a power of two; for the plain projection, see `_linear`
+    length: int  # the longest group, as a power of two; but see `_linear` and `_across_heads`
     indirect: bool  # whether the loop loads through a row table
     bias_itemsize: int  # 0 without a bias
     dropout: bool
@@ -79,6 +79,11 @@ def is_small_head(head_dim: int) -> bool:
     return main <= 64 and head_dim <= main + main // 4
 
 
+def head_rows(heads: int) -> int:
+    """The rows of a tile that holds all heads of a token. RoPE by halves needs 16, for a dot."""
+    return max(16, power_of_two(heads))
+
+
 def length_bucket(length: int) -> int:
     return min(power_of_two(length), LONGEST_BUCKET)
 
@@ -101,10 +106,8 @@ def candidates(problem: Problem) -> list[Tile]:
     """The tiles that tuning tries: the default, then its neighbours."""
     tile = default_tile(problem)
     packed = problem.kernel in ("short_forward", "short_backward", "block_forward")
-    least = max(
-        problem.length if packed else 0,
-        16 if problem.itemsize == 4 or _RULES[problem.kernel] is _elementwise else 64,
-    )
+    elementwise = _RULES[problem.kernel] is _elementwise or problem.kernel.startswith("across")
+    least = max(problem.length if packed else 0, 16 if problem.itemsize == 4 or elementwise else 64)
     options = [tile, replace(tile, warps=4 if tile.warps == 8 else 8)]
     options += [
         replace(tile, rows=rows, warps=warps)
@@ -135,6 +138,12 @@ def _operands_in_registers(problem: Problem) -> bool:
 
 def _elementwise(problem: Problem) -> Tile:
     return Tile(rows=32, warps=4 if _width(problem) <= 128 else 8)
+
+
+def _across_heads(problem: Problem, per_thread: int) -> Tile:
+    """`length` is the `head_rows`. A thread holds about `per_thread` values of each tensor."""
+    warps = power_of_two(problem.length * _width(problem) // (32 * per_thread))
+    return Tile(rows=32, warps=min(max(warps, 4), 16))
 
 
 def _packed_rows(problem: Problem, heads: int, squares: int) -> int:
@@ -215,6 +224,8 @@ def _bias_gradient(problem: Problem) -> Tile:
 _RULES: dict[str, Callable[[Problem], Tile]] = {
     "norm_rope_forward": _elementwise,
     "norm_rope_backward": _elementwise,
+    "across_heads_forward": lambda problem: _across_heads(problem, 32),
+    "across_heads_backward": lambda problem: _across_heads(problem, 16),
     "ring_merge": _elementwise,
     "short_forward": _short_forward,
     "short_backward": _short_backward,

@@ -1,6 +1,7 @@
 """Two interfaces: a `Core` only attends, and a `Backend` runs a whole layer around attention."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor
 
 from seqfuse.core.dtypes import wide
+from seqfuse.layout.qk_norm import Affine
 from seqfuse.layout.spec import LARGE_LSE, Spec, SpecGrads
-from seqfuse.ops.projections import QKV, Linear, Weights, as_matrix, one_piece
+from seqfuse.ops.projections import ALL, QKV, Columns, Linear, Stream, as_matrix, by_stream
 
 
 class Attended(NamedTuple):
@@ -35,7 +37,7 @@ class RunningSoftmax(NamedTuple):
 class BlockActivations(NamedTuple):
     """What a layer keeps for backward: the same on every backend. All are contiguous."""
 
-    qkv: Tensor  # [B, L, *Projection.token_shape], before norm and RoPE
+    qkv: Tensor  # [B, L, Projection.features], before norm and RoPE
     out: Tensor
     lse: Tensor
 
@@ -72,13 +74,20 @@ class Backend(ABC):
     features: frozenset[str]  # as for a `Core`
 
     def project(self, x: Tensor, layer: Linear, out: Tensor, add: bool = False) -> None:
-        """Apply `layer` to `x[rows, K]`, into the contiguous `out[pieces, rows, N / pieces]`.
+        """Apply `layer` to `x[rows, K]`, into `out[pieces, rows, N / pieces]` with dense rows.
 
-        With `add` the result is added to `out`, in one piece and without a bias.
+        Or apply it to each sample of `x[B, rows, K]`, into `out[B, rows, N]`. With `add` the result
+        is added to `out`, not in pieces and without a bias.
         """
         weight, bias = layer
         pieces, _, width = out.shape
-        if add:
+        if x.dim() == 3:
+            operands = x, weight.T.expand(pieces, -1, -1)
+            if add or bias is not None:
+                torch.baddbmm(out if add or bias is None else bias, *operands, out=out)
+            else:
+                torch.bmm(*operands, out=out)
+        elif add:
             out[0].addmm_(x, weight.T)
         elif pieces == 1 and bias is None:
             torch.mm(x, weight.T, out=out[0])
@@ -91,9 +100,31 @@ class Backend(ABC):
             else:
                 torch.baddbmm(bias.reshape(pieces, 1, width), *operands, out=out)
 
+    def project_tokens(self, x: Tensor, layer: Linear, out: Tensor, add: bool = False) -> None:
+        """`project` from `x[B, L, K]` into `out[B, L, N]`, which may be part of a larger tensor."""
+        samples, tokens, width = out.shape
+        if samples <= 1 or tokens <= 1 or out.stride(0) == tokens * out.stride(1):
+            x, out = as_matrix(x), out.view(1, samples * tokens, width)
+        self.project(x, layer, out, add)
+
+    def project_columns(self, x: Tensor, layers: Columns, out: Tensor) -> None:
+        """Fill `out[B, L, features]` from `x[B, L, K]`."""
+        for columns, layer in layers:
+            self.project_tokens(x, layer, out if columns is ALL else out[:, :, columns])
+
+    def input_gradient(self, gradient: Tensor, layers: Columns, dx: Tensor | None) -> None:
+        """Fill `dx`, if it is wanted, from the gradient of what `project_columns` filled."""
+        if dx is not None:
+            for number, (columns, layer) in enumerate(layers):
+                own = gradient if columns is ALL else gradient[:, :, columns]
+                self.project_tokens(own, layer.transposed(), dx, add=number > 0)
+
     def attend(self, inputs: QKV, result: Attended, spec: Spec) -> None:
         """Fill `result` by norm, RoPE and attention."""
-        if result.out.numel() and inputs[1].numel():
+        q, k, v = inputs
+        if result.out.numel() and k.numel():
+            if not spec.alike_for_all_heads(q.shape[3]):
+                inputs, spec = (*self.transform(q, k, spec), v), spec.without_transforms()
             self._attend(inputs, result, spec)
         else:
             result.out.zero_()
@@ -117,18 +148,31 @@ class Backend(ABC):
         """Fill `grads`, and add to `sums`."""
         if result.out.numel() and inputs[1].numel():
             sums = without_row_bias(sums, result.lse, cotangents.lse, spec.groups.rows)
-            self._attend_backward(inputs, result, cotangents, grads, spec, sums)
+            if spec.alike_for_all_heads(inputs[0].shape[3]):
+                self._attend_backward(inputs, result, cotangents, grads, spec, sums)
+                return
+            q, k, v = inputs
+            seen, plain = (*self.transform(q, k, spec), v), spec.without_transforms()
+            self._attend_backward(seen, result, cotangents, grads, plain, SpecGrads(bias=sums.bias))
+            self.transform_backward(q, k, grads[0], grads[1], spec, sums)
         else:
             for grad in grads:
                 grad.zero_()
 
     def block(
-        self, x: Tensor, weights: Weights, y: Tensor, saved: BlockActivations | None, spec: Spec
+        self,
+        streams: Sequence[Stream],
+        ys: Sequence[Tensor],
+        saved: BlockActivations | None,
+        spec: Spec,
     ) -> None:
-        """Fill the contiguous `y` with the whole layer on `x[B, L, C]`, and in training `saved`."""
-        qkv = x.new_empty((*x.shape[:2], *weights.qkv.token_shape)) if saved is None else saved.qkv
-        weights.qkv.forward(self.project, x, qkv)
-        self._attend_and_project(weights.qkv.split(qkv), weights, y, saved, spec)
+        """Fill the contiguous `ys` with the whole layer on `streams`, and in training `saved`."""
+        x, projection, _ = streams[0]
+        shape = len(x), sum(stream.x.shape[1] for stream in streams), projection.features
+        qkv = x.new_empty(shape) if saved is None else saved.qkv
+        for stream, own in zip(streams, by_stream(qkv, streams), strict=True):
+            self.project_columns(stream.x, stream.qkv.columns, own)
+        self._attend_and_project(projection.split(qkv), streams, ys, saved, spec)
 
     def merge(self, running: RunningSoftmax, part: Attended, factors: Tensor | None) -> None:
         """Add `part` to `running`. A row weighs the exponential of its lse, times its factor."""
@@ -139,19 +183,39 @@ class Backend(ABC):
         running.row_sum.mul_(decay).add_(weight)
         running.row_max.copy_(row_max)
 
-    @abstractmethod
     def transform(self, q: Tensor, k: Tensor, spec: Spec) -> tuple[Tensor, Tensor]:
-        """q and k after norm and RoPE alone, for keys that travel after those."""
+        """q and k after norm and RoPE alone, in a pass of their own."""
+        results, streams = [q, k], spec.streams(q.shape[1])
+        for side, raw in enumerate((q, k)):
+            if raw.numel() and any(own.norms[side] or own.rotary for _, _, own in streams):
+                results[side] = out = raw.new_empty(raw.shape)
+                for _, rows, own in streams:
+                    self._transform(raw[:, rows], out[:, rows], own.norms[side], own)
+        return results[0], results[1]
 
-    @abstractmethod
     def transform_backward(
         self, q: Tensor, k: Tensor, dq: Tensor, dk: Tensor, spec: Spec, sums: SpecGrads
     ) -> None:
         """Turn `dq` and `dk`, in place, into the gradients of the raw `q` and `k`."""
+        for part, rows, own in spec.streams(q.shape[1]):
+            sides = zip((q, k), (dq, dk), own.norms, sums.for_part(part).norms, strict=True)
+            for raw, grad, norm, total in sides:
+                if raw.numel() and (norm or own.rotary):
+                    self._transform_backward(raw[:, rows], grad[:, rows], norm, total, own)
+
+    @abstractmethod
+    def _transform(self, raw: Tensor, out: Tensor, norm: Affine | None, spec: Spec) -> None:
+        """Fill `out` with q or k of one stream, after `norm` and RoPE."""
+
+    @abstractmethod
+    def _transform_backward(
+        self, raw: Tensor, grad: Tensor, norm: Affine | None, total: Affine | None, spec: Spec
+    ) -> None:
+        """Carry `grad` back through `_transform`, in place, and add to the norm's `total`."""
 
     @abstractmethod
     def _attend(self, inputs: QKV, result: Attended, spec: Spec) -> None:
-        """`attend`, given at least one query and one key."""
+        """`attend`, given a query, a key, and a spec that is alike for all heads."""
 
     @abstractmethod
     def _attend_backward(
@@ -163,18 +227,24 @@ class Backend(ABC):
         spec: Spec,
         sums: SpecGrads,
     ) -> None:
-        """`attend_backward`, given at least one query and one key."""
+        """`attend_backward`, given what `_attend` is given."""
 
     def _attend_and_project(
-        self, inputs: QKV, weights: Weights, y: Tensor, saved: BlockActivations | None, spec: Spec
+        self,
+        inputs: QKV,
+        streams: Sequence[Stream],
+        ys: Sequence[Tensor],
+        saved: BlockActivations | None,
+        spec: Spec,
     ) -> None:
         """The rest of `block`, once q, k and v are there."""
         if saved is None:
-            out = self.attended(inputs, spec).out.contiguous()
+            out = self.attended(inputs, spec).out
         else:
             out = saved.out
             self.attend(inputs, Attended(out, saved.lse), spec)
-        self.project(as_matrix(out), weights.out, one_piece(y))
+        for stream, own, y in zip(streams, by_stream(out.flatten(2), streams), ys, strict=True):
+            self.project_tokens(own, stream.out, y)
 
 
 def without_row_bias(

@@ -13,11 +13,13 @@ from torch import Tensor
 from seqfuse.kernels.runtime import tuning_file
 from seqfuse.kernels.runtime.estimate import Work, one_launch_is_ahead
 from seqfuse.kernels.runtime.tuning_file import Layer
+from seqfuse.layout import cache
 from seqfuse.layout.spec import TRANSFORMS
 from seqfuse.ops.backends.base import Backend
 from seqfuse.ops.backends.flash import flash_backend
 from seqfuse.ops.backends.pytorch.backend import TorchBackend
 from seqfuse.ops.backends.pytorch.core import TorchCore
+from seqfuse.ops.backends.registered import AttentionFunction, RegisteredBackend
 
 NAMES = ("auto", "fused", "triton", "flash", "torch")
 LARGEST_TRITON_HEAD = 256
@@ -39,6 +41,69 @@ class _Choice:
 # The default, then the open blocks of all threads. A plain global, because Dynamo guards on one
 # and cannot trace a ContextVar.
 _choices = [_Choice(os.environ.get("SEQFUSE_BACKEND") or "auto")]
+_registered: dict[str, RegisteredBackend] = {}
+
+
+def register_backend(name: str, function: AttentionFunction) -> None:
+    """Make `function` the attention kernel of a backend that `use_backend(name)` selects.
+
+    seqfuse still does the projections, the norm, RoPE, windows, the exchange and backward. Register
+    on every rank. Registering a name again replaces its function.
+
+    Args:
+        function: `function(q, k, v, *, causal, scale)` gets `[B, L, heads, D]` after norm and RoPE,
+            with k and v repeated to the heads of q. It returns the output, or the output and the
+            natural log-sum-exp `[B, L, heads]`, which training, `return_lse` and `ring` need.
+            `causal` is true only if q and k are equally long.
+
+    Example:
+        >>> import seqfuse
+        >>> def plain(q, k, v, *, causal, scale):
+        ...     qkv = (each.transpose(1, 2) for each in (q, k, v))
+        ...     sdpa = torch.nn.functional.scaled_dot_product_attention
+        ...     return sdpa(*qkv, is_causal=causal, scale=scale).transpose(1, 2)
+        >>> register_backend("plain", plain)
+        >>> with use_backend("plain"), torch.no_grad():
+        ...     seqfuse.nn.SelfAttention(16, 2, window=(4,))(torch.randn(1, 10, 16)).shape
+        torch.Size([1, 10, 16])
+    """
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string, got {type(name).__name__}")
+    if not name or name in (*NAMES, "sdpa"):
+        raise ValueError(f"name must not be empty or one of {(*NAMES, 'sdpa')}, got {name!r}")
+    if not callable(function):
+        raise TypeError(f"function must be callable, got {type(function).__name__}")
+    _registered[name] = RegisteredBackend(name, function, _around_registered)
+    cache.TABLES.forget_prepared_calls()
+
+
+def is_registered(name: str) -> bool:
+    return name not in NAMES and name in _registered
+
+
+def gives_lse(name: str, like: Tensor, head_dim: int) -> bool:
+    """Whether the registered backend `name` returns a log-sum-exp."""
+    return _registered[name].gives_lse(like, head_dim)
+
+
+def require_lse(name: str, like: Tensor, head_dim: int) -> None:
+    """Raise if `name` is a registered backend that returns no log-sum-exp."""
+    if is_registered(name) and not gives_lse(name, like, head_dim):
+        raise _registered[name].lacks_lse()
+
+
+def _around_registered(like: Tensor) -> Backend:
+    """Our norm and RoPE kernels where they can run, and PyTorch's kernel for backward."""
+    in_triton = like.is_cuda and not _unavailable("triton", like, like.shape[-1])
+    return instance("sdpa" if in_triton else "torch")
+
+
+def _unknown(argument: str, name: object) -> ValueError | None:
+    if isinstance(name, str) and (name in NAMES or name in _registered):
+        return None
+    return ValueError(
+        f"{argument} must be one of the backends {(*NAMES, *_registered)}, got {name!r}"
+    )
 
 
 @contextlib.contextmanager
@@ -50,16 +115,16 @@ def use_backend(name: str) -> Iterator[None]:
 
     Args:
         name: `"fused"` (projections and attention in Triton), `"triton"` (attention in Triton),
-            `"flash"` (attention in flash-attn), `"torch"` or `"auto"`. A named backend runs or
-            raises: it never falls back.
+            `"flash"` (attention in flash-attn), `"torch"`, `"auto"`, or one from
+            `register_backend`. A named backend runs or raises: it never falls back.
 
     Example:
         >>> with use_backend("torch"):
         ...     requested()
         'torch'
     """
-    if name not in NAMES:
-        raise ValueError(f"name must be one of the backends {NAMES}, got {name!r}")
+    if (error := _unknown("name", name)) is not None:
+        raise error
     choice = _Choice(name)
     _choices.append(choice)
     try:
@@ -76,8 +141,8 @@ def chosen() -> str:
 def requested() -> str:
     """`chosen`, or an error if the environment names no backend."""
     name = chosen()
-    if name not in NAMES:
-        raise ValueError(f"SEQFUSE_BACKEND must be one of {NAMES}, got {name!r}")
+    if (error := _unknown("SEQFUSE_BACKEND", name)) is not None:
+        raise error
     return name
 
 
@@ -87,7 +152,10 @@ def unsupported_reason(
     """Why backend `name` cannot run a call with `features` on tensors like `like`, as an error."""
     if name == "auto":
         return None
-    if name != "torch" and (error := _unavailable(name, like, head_dim)):
+    if name not in (*NAMES, "sdpa", *_registered):  # in an exported program
+        return ValueError(f"the {name!r} backend is unknown here: call register_backend first")
+    needs_triton = name != "torch" and name not in _registered
+    if needs_triton and (error := _unavailable(name, like, head_dim)):
         return error
     if missing := features - instance(name).features:
         instead = "" if name == "torch" else ": use the 'torch' or 'auto' backend"
@@ -157,7 +225,7 @@ def usable(like: Tensor, layer: Layer) -> list[str]:
 def default_backend(like: Tensor, layer: Layer, work: Work | None) -> str:
     """What `auto` means until it is tuned. No GPU has timed these rules yet.
 
-    `work` is None unless the layer's projections are part of the call.
+    `work` is None unless one launch could run the whole layer at its best.
     """
     if not like.is_cuda or unsupported_reason("triton", like, layer.head_dim):
         return "torch"
@@ -178,9 +246,13 @@ def _properties(device: torch.device) -> Any:
     return torch.cuda.get_device_properties(device)
 
 
-@functools.cache
 def instance(name: str) -> Backend:
     """The backend of this name, which must be available."""
+    return _registered.get(name) or _built_in(name)
+
+
+@functools.cache
+def _built_in(name: str) -> Backend:
     if name == "torch":
         return TorchBackend()
     from seqfuse.ops.backends import triton_backends

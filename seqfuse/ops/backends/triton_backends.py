@@ -1,9 +1,12 @@
 """The `triton` and `fused` backends, which launch the kernels. Importing this imports Triton."""
 
-import torch
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from seqfuse.kernels import (
+    across_heads_backward,
+    across_heads_forward,
     bias_gradient,
     block_forward,
     linear_forward,
@@ -17,9 +20,12 @@ from seqfuse.kernels import (
     streaming_dq,
     streaming_forward,
 )
-from seqfuse.kernels.device import operands, scores
+from seqfuse.kernels.device import scores
+from seqfuse.kernels.device.norm import add_partials
 from seqfuse.kernels.device.operands import dense_rows
 from seqfuse.kernels.device.short_groups import fitting_tile
+from seqfuse.kernels.runtime.tiles import is_small_head
+from seqfuse.layout.qk_norm import Affine
 from seqfuse.layout.spec import TRANSFORMS, Spec, SpecGrads
 from seqfuse.ops.backends.base import (
     Attended,
@@ -29,7 +35,7 @@ from seqfuse.ops.backends.base import (
     Cotangents,
     RunningSoftmax,
 )
-from seqfuse.ops.projections import QKV, Linear, Weights
+from seqfuse.ops.projections import QKV, Linear, Projection, Stream, side_by_side
 
 
 class Streaming:
@@ -69,39 +75,21 @@ class AfterNormRope(Backend):
     def merge(self, running: RunningSoftmax, part: Attended, factors: Tensor | None) -> None:
         ring_merge.launch(running, *part, factors).run()
 
-    def transform(self, q: Tensor, k: Tensor, spec: Spec) -> tuple[Tensor, Tensor]:
-        qk_transform = operands.transform(spec)
+    def _transform(self, raw: Tensor, out: Tensor, norm: Affine | None, spec: Spec) -> None:
+        kernel = across_heads_forward if _spans_heads(norm, raw) else norm_rope_forward
+        kernel.launch(dense_rows(raw), out, norm, spec).run()
 
-        def transformed(raw: Tensor, weight: Tensor | None) -> Tensor:
-            if weight is None and spec.rotary is None:
-                return raw
-            out = raw.new_empty(raw.shape)
-            norm_rope_forward.launch(raw, out, weight, qk_transform).run()
-            return out
-
-        return (
-            transformed(dense_rows(q), qk_transform.q_norm),
-            transformed(dense_rows(k), qk_transform.k_norm),
-        )
-
-    def transform_backward(
-        self, q: Tensor, k: Tensor, dq: Tensor, dk: Tensor, spec: Spec, sums: SpecGrads
+    def _transform_backward(
+        self, raw: Tensor, grad: Tensor, norm: Affine | None, total: Affine | None, spec: Spec
     ) -> None:
-        qk_transform = operands.transform(spec)
-        for raw, grad, weight, total in (
-            (q, dq, qk_transform.q_norm, sums.q_norm),
-            (k, dk, qk_transform.k_norm, sums.k_norm),
-        ):
-            if weight is not None or spec.rotary is not None:
-                launch, partials = norm_rope_backward.launch(
-                    dense_rows(raw), grad, weight, qk_transform
-                )
-                launch.run()
-                _add_partials(total, partials)
+        kernel = across_heads_backward if _spans_heads(norm, raw) else norm_rope_backward
+        launch, partials = kernel.launch(dense_rows(raw), grad, norm, spec)
+        launch.run()
+        add_partials(total, partials)
 
     def _attend(self, inputs: QKV, result: Attended, spec: Spec) -> None:
-        q, k, v = inputs
-        seen = *self.transform(q, k, spec), dense_rows(v)
+        q, k, v = _dense(inputs)
+        seen = *self.transform(q, k, spec), v
         self.core.forward(seen, result, spec.without_transforms())
 
     def _attend_backward(
@@ -148,8 +136,8 @@ class TritonBackend(AfterNormRope):
             _dense(inputs), dense_rows(cotangents.out), cotangents.lse, grads, spec, tile
         )
         launch.run()
-        _add_partials(sums.q_norm, q_partials)
-        _add_partials(sums.k_norm, k_partials)
+        add_partials(sums.norms.q, q_partials)
+        add_partials(sums.norms.k, k_partials)
 
 
 class FusedBackend(TritonBackend):
@@ -159,34 +147,59 @@ class FusedBackend(TritonBackend):
         linear_forward.launch(x, *layer, out, add).run()
 
     def block(
-        self, x: Tensor, weights: Weights, y: Tensor, saved: BlockActivations | None, spec: Spec
+        self,
+        streams: Sequence[Stream],
+        ys: Sequence[Tensor],
+        saved: BlockActivations | None,
+        spec: Spec,
     ) -> None:
-        x, (heads, _, head_dim) = dense_rows(x), weights.qkv.head_layout
-        out = x.new_empty((*x.shape[:2], heads, head_dim)) if saved is None else saved.out
-        tile = fitting_tile("block_forward", out, out, spec)
-        if x.numel() == 0 or not (tile or spec.transforms):  # no epilogue, so the plain projection
+        x, projection, out_layer = streams[0]
+        heads, _, head_dim = projection.head_layout
+        if not any(stream.x.numel() for stream in streams) or spec.across_heads(head_dim):
+            super().block(streams, ys, saved, spec)
+            return
+        if len(streams) == 1:
+            out = x.new_empty((*x.shape[:2], heads, head_dim)) if saved is None else saved.out
+            if tile := fitting_tile("block_forward", out, out, spec):
+                kept = None if saved is None else (*projection.split(saved.qkv), saved.lse)
+                operands = dense_rows(x), _layers(projection), out_layer, ys[0], kept, out
+                block_forward.launch(*operands, spec, tile).run()
+                return
             del out
-            super().block(x, weights, y, saved, spec)
-        elif tile:
-            kept = None if saved is None else (*weights.qkv.split(saved.qkv), saved.lse)
-            block_forward.launch(x, weights.qkv.layer, weights.out, y, kept, out, spec, tile).run()
-        else:
-            if saved is None:
-                raw, v = None, out
-            else:
-                raw_q, raw_k, v = weights.qkv.split(saved.qkv)
-                raw = raw_q, raw_k
-            inputs = torch.empty_like(out), torch.empty_like(out), v
-            qkv_forward.launch(x, weights.qkv.layer, raw, inputs, spec).run()
-            self._attend_and_project(inputs, weights, y, saved, spec.without_transforms())
+        if spec.transforms:
+            inputs = _project_and_transform(streams, saved, spec)
+            self._attend_and_project(inputs, streams, ys, saved, spec.without_transforms())
+        else:  # no epilogue, so the plain projection
+            super().block(streams, ys, saved, spec)
+
+
+def _project_and_transform(
+    streams: Sequence[Stream], saved: BlockActivations | None, spec: Spec
+) -> QKV:
+    """q and k after norm and RoPE, which the projection's epilogue does, and v."""
+    x, projection, _ = streams[0]
+    (heads, key_heads, head_dim), lengths = projection.head_layout, [s.x.shape[1] for s in streams]
+    q, k = (x.new_empty((len(x), sum(lengths), n, head_dim)) for n in (heads, key_heads))
+    *raw, v = (k.new_empty(k.shape),) if saved is None else projection.split(saved.qkv)
+    for stream, rows in zip(streams, side_by_side(lengths), strict=True):
+        if stream.x.numel():
+            before = (raw[0][:, rows], raw[1][:, rows]) if raw else None
+            after, own = (q[:, rows], k[:, rows], v[:, rows]), spec.for_rows(rows, sum(lengths))
+            qkv_forward.launch(dense_rows(stream.x), _layers(stream.qkv), before, after, own).run()
+    return q, k, v
+
+
+def _layers(projection: Projection) -> Sequence[Linear]:
+    """The packed layer, if a head's q, k and v can come from one pass over x; otherwise three."""
+    layout = projection.head_layout
+    together = layout.q_per_kv == 1 and is_small_head(layout.head_dim)
+    return projection.layers if together else projection.apart
+
+
+def _spans_heads(norm: Affine | None, raw: Tensor) -> bool:
+    return norm is not None and len(norm.weight) != raw.shape[3]
 
 
 def _dense(inputs: QKV) -> QKV:
     q, k, v = map(dense_rows, inputs)
     return q, k, v
-
-
-def _add_partials(total: Tensor | None, partials: Tensor | None) -> None:
-    """Add the partial sums that a kernel left of a norm weight's gradient."""
-    if total is not None and partials is not None:
-        total.add_(partials.sum(0))

@@ -21,7 +21,6 @@ from seqfuse.ops.options import Options
 from seqfuse.ops.strategies.base import Strategy
 from seqfuse.ops.strategies.heads import Heads
 from seqfuse.ops.strategies.local import Local
-from seqfuse.ops.strategies.replicated import Replicated
 from seqfuse.ops.strategies.ring import Ring
 from seqfuse.ops.strategies.windows import windows_or_local
 
@@ -73,5 +72,4 @@ def _guarded(call: Call, options: Options, backward: bool) -> Iterator[Strategy]
 def _strategy(call: Call, spec: Spec) -> Strategy:
     if call.plan is None:
         return Local(call, spec)
-    strategy = FOR_PLAN[type(call.plan)](call, spec, call.plan)
-    return Replicated(call, strategy) if any(call.options.replicated) else strategy
+    return FOR_PLAN[type(call.plan)](call, spec, call.plan)

@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,8 +16,8 @@ from seqfuse.core.dtypes import wide
 from seqfuse.layout.spec import Spec, SpecGrads
 from seqfuse.ops.backends.base import Attended, BlockActivations, Cotangents
 from seqfuse.ops.call import Call
-from seqfuse.ops.options import LEARNED, Options
-from seqfuse.ops.projections import QKV, Weights, as_matrix, one_piece
+from seqfuse.ops.options import Options, learned_of
+from seqfuse.ops.projections import QKV, Stream, StreamGrads, by_stream
 
 
 class SavedBuffers(NamedTuple):
@@ -35,16 +35,11 @@ class SavedBuffers(NamedTuple):
 NOTHING_SAVED: Any = SavedBuffers(None, None)  # type: ignore[arg-type]
 
 
-class WeightGradients(NamedTuple):
-    """Functions that take a projection's input and its output's gradient, both as rows.
+class Operands(NamedTuple):
+    """What the op has kept of `attention`'s own tensors for backward; None if nothing."""
 
-    A strategy calls each once.
-
-    It does so on the caller's stream. The weight's gradient follows without any exchange.
-    """
-
-    qkv: Callable[[Tensor, Tensor], None]
-    out: Callable[[Tensor, Tensor], None]
+    inputs: Sequence[Any]  # q, k and v if no token may have moved; q and k if a norm spans heads
+    result: Attended | None
 
 
 class Strategy(ABC):
@@ -61,49 +56,43 @@ class Strategy(ABC):
     @abstractmethod
     def attention_backward(
         self,
-        local: tuple[QKV, Attended] | None,
+        kept: Operands,
         buffers: SavedBuffers,
         cotangents: Cotangents,
         grads: QKV,
         sums: SpecGrads,
     ) -> None:
-        """Fill `grads`. `local` is forward's inputs and result, if nothing may have moved."""
+        """Fill `grads`, and add to `sums`."""
 
     @abstractmethod
-    def block(self, x: Tensor, weights: Weights) -> tuple[Tensor, SavedBuffers]: ...
+    def block(self, streams: Sequence[Stream]) -> tuple[Sequence[Tensor], SavedBuffers]:
+        """The layer's result for each of `streams`, which come in the order of the sequence."""
 
     @abstractmethod
     def block_backward(
         self,
-        x: Tensor,
-        weights: Weights,
+        streams: Sequence[Stream],
         buffers: SavedBuffers,
-        dy: Tensor,
-        dx: Tensor | None,
+        grads: Sequence[StreamGrads],
         sums: SpecGrads,
-        weight_gradients: WeightGradients,
-    ) -> None:
-        """Fill `dx`, if it is wanted. It and `dy` are contiguous."""
+    ) -> None: ...
 
     def _attend_backward_from(
         self,
-        dy: Tensor,
-        weights: Weights,
+        dys: Sequence[Tensor],
+        streams: Sequence[Stream],
         saved: BlockActivations,
         dqkv: Tensor,
         spec: Spec,
         sums: SpecGrads,
     ) -> None:
-        """Fill `dqkv` from the layer's cotangent, for tokens whose whole groups are here."""
+        """Fill `dqkv` from the layer's cotangents, for tokens whose whole groups are here."""
         dout = torch.empty_like(saved.out)
-        self.backend.project(as_matrix(dy), weights.out.transposed(), one_piece(dout))
-        inputs, grads = weights.qkv.split(saved.qkv), weights.qkv.split(dqkv)
+        for stream, dy, own in zip(streams, dys, by_stream(dout.flatten(2), streams), strict=True):
+            self.backend.project_tokens(dy, stream.out.transposed(), own)
+        inputs, grads = streams[0].qkv.split(saved.qkv), streams[0].qkv.split(dqkv)
         result = Attended(saved.out, saved.lse)
         self.backend.attend_backward(inputs, result, Cotangents(dout), grads, spec, sums)
-
-    def _project_back(self, dqkv: Tensor, weights: Weights, dx: Tensor | None) -> None:
-        if dx is not None:
-            weights.qkv.input_gradient(self.backend.project, dqkv, dx)
 
 
 class Exchanging(Strategy):
@@ -143,5 +132,5 @@ class Exchanging(Strategy):
 
 def option_gradients(sums: SpecGrads, options: Options) -> list[Tensor | None]:
     """The gradient of each learned option: its sum, in the dtype of its tensor."""
-    pairs = ((getattr(sums, name), getattr(options, name)) for name in LEARNED)
+    pairs = zip(sums.tensors, learned_of(options), strict=True)
     return [None if total is None or t is None else total.to(t.dtype) for total, t in pairs]

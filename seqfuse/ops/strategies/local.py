@@ -1,5 +1,8 @@
 """Nothing travels: one device, or shards that hold whole groups."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -7,8 +10,8 @@ from seqfuse.comm.plans.plan import SavedSizes
 from seqfuse.layout.heads import HeadLayout
 from seqfuse.layout.spec import SpecGrads
 from seqfuse.ops.backends.base import Attended, BlockActivations, Cotangents
-from seqfuse.ops.projections import QKV, Weights, as_matrix
-from seqfuse.ops.strategies.base import NOTHING_SAVED, SavedBuffers, Strategy, WeightGradients
+from seqfuse.ops.projections import QKV, Stream, StreamGrads, as_matrix, by_stream
+from seqfuse.ops.strategies.base import NOTHING_SAVED, Operands, SavedBuffers, Strategy
 
 
 class Local(Strategy):
@@ -23,46 +26,46 @@ class Local(Strategy):
 
     def attention_backward(
         self,
-        local: tuple[QKV, Attended] | None,
+        kept: Operands,
         buffers: SavedBuffers,
         cotangents: Cotangents,
         grads: QKV,
         sums: SpecGrads,
     ) -> None:
-        assert local is not None
-        self.backend.attend_backward(*local, cotangents, grads, self.spec, sums)
+        (q, k, v), result = kept
+        assert result is not None
+        self.backend.attend_backward((q, k, v), result, cotangents, grads, self.spec, sums)
 
-    def block(self, x: Tensor, weights: Weights) -> tuple[Tensor, SavedBuffers]:
-        samples, tokens, _ = x.shape
-        y = x.new_empty((samples, tokens, weights.out.weight.shape[0]))
+    def block(self, streams: Sequence[Stream]) -> tuple[Sequence[Tensor], SavedBuffers]:
+        ys, shapes = [stream.new_result() for stream in streams], self.call.shapes
         if not self.call.options.save:
-            self.backend.block(x, weights, y, None, self.spec)
-            return y, NOTHING_SAVED
-        sizes = self.saved_sizes(self.call.shapes.head_layout, samples * tokens)
-        buffers = SavedBuffers.new(x, sizes)
-        self.backend.block(x, weights, y, self._saved(x, weights, buffers), self.spec)
-        return y, buffers
+            self.backend.block(streams, ys, None, self.spec)
+            return ys, NOTHING_SAVED
+        sizes = self.saved_sizes(shapes.head_layout, shapes.samples * math.prod(shapes.grid))
+        buffers = SavedBuffers.new(ys[0], sizes)
+        self.backend.block(streams, ys, self._saved(buffers), self.spec)
+        return ys, buffers
 
     def block_backward(
         self,
-        x: Tensor,
-        weights: Weights,
+        streams: Sequence[Stream],
         buffers: SavedBuffers,
-        dy: Tensor,
-        dx: Tensor | None,
+        grads: Sequence[StreamGrads],
         sums: SpecGrads,
-        weight_gradients: WeightGradients,
     ) -> None:
-        saved = self._saved(x, weights, buffers)
+        saved = self._saved(buffers)
         dqkv = torch.empty_like(saved.qkv)
-        self._attend_backward_from(dy, weights, saved, dqkv, self.spec, sums)
-        self._project_back(dqkv, weights, dx)
-        weight_gradients.out(as_matrix(saved.out), as_matrix(dy))
-        weight_gradients.qkv(x.flatten(0, 1), as_matrix(dqkv))
+        self._attend_backward_from([g.dy for g in grads], streams, saved, dqkv, self.spec, sums)
+        own = by_stream(saved.out, streams), by_stream(dqkv, streams)
+        for stream, grad, out, own_dqkv in zip(streams, grads, *own, strict=True):
+            self.backend.input_gradient(own_dqkv, stream.qkv.columns, grad.dx)
+            grad.out(as_matrix(out), as_matrix(grad.dy))
+            grad.qkv(as_matrix(stream.x), as_matrix(own_dqkv))
 
-    def _saved(self, x: Tensor, weights: Weights, buffers: SavedBuffers) -> BlockActivations:
+    def _saved(self, buffers: SavedBuffers) -> BlockActivations:
         """Views of `buffers`, in the order of `saved_sizes`."""
-        tokens, cut = x.shape[:2], buffers.statistics.numel() * self.head[1]
+        shapes, cut = self.call.shapes, buffers.statistics.numel() * self.head[1]
+        tokens = shapes.samples, math.prod(shapes.grid)
         out, qkv = buffers.activations.tensor_split([cut])
-        qkv, out = qkv.view(*tokens, *weights.qkv.token_shape), out.view(*tokens, *self.head)
+        qkv, out = qkv.view(*tokens, sum(shapes.head_layout.widths)), out.view(*tokens, *self.head)
         return BlockActivations(qkv, out, buffers.statistics.view(*tokens, self.head[0]))

@@ -1,10 +1,11 @@
-"""Tokens that every rank holds around its shard, under any strategy.
+"""Tokens that every rank holds around its shard, for a strategy that knows only shards.
 
 The first rank attends for those in front and the last for those at the back, as part of their
 shards. The results then go to every rank, and in backward the ranks' cotangents are summed.
 """
 
 import itertools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -16,8 +17,8 @@ from seqfuse.layout.shards import chunk_sizes
 from seqfuse.layout.spec import SpecGrads
 from seqfuse.ops.backends.base import Attended, Cotangents
 from seqfuse.ops.call import Call
-from seqfuse.ops.projections import QKV, Weights
-from seqfuse.ops.strategies.base import SavedBuffers, Strategy, WeightGradients
+from seqfuse.ops.projections import QKV, Stream, StreamGrads
+from seqfuse.ops.strategies.base import Operands, SavedBuffers, Strategy
 
 
 class Replicated(Strategy):
@@ -52,7 +53,7 @@ class Replicated(Strategy):
 
     def attention_backward(
         self,
-        local: tuple[QKV, Attended] | None,
+        kept: Operands,
         buffers: SavedBuffers,
         cotangents: Cotangents,
         grads: QKV,
@@ -63,32 +64,30 @@ class Replicated(Strategy):
             dlse = dout.new_zeros(dout.shape[:3], dtype=wide(dout.dtype)) if dlse is None else dlse
             dlse = self._summed(dlse)
         summed = Cotangents(self._summed(dout), dlse)
-        self.inner.attention_backward(None, buffers, summed, self._own(grads), sums)
+        self.inner.attention_backward(kept, buffers, summed, self._own(grads), sums)
         for grad in grads:
             self._clear_others(grad)
 
-    def block(self, x: Tensor, weights: Weights) -> tuple[Tensor, SavedBuffers]:
-        y, buffers = self.inner.block(x[:, self.own], weights)
-        return self._shared(y), buffers
+    def block(self, streams: Sequence[Stream]) -> tuple[Sequence[Tensor], SavedBuffers]:
+        (stream,) = streams
+        (y,), buffers = self.inner.block([stream.on(stream.x[:, self.own])])
+        return [self._shared(y)], buffers
 
     def block_backward(
         self,
-        x: Tensor,
-        weights: Weights,
+        streams: Sequence[Stream],
         buffers: SavedBuffers,
-        dy: Tensor,
-        dx: Tensor | None,
+        grads: Sequence[StreamGrads],
         sums: SpecGrads,
-        weight_gradients: WeightGradients,
     ) -> None:
-        x = x[:, self.own]
-        own = None if dx is None else x.new_empty(x.shape)
-        self.inner.block_backward(
-            x, weights, buffers, self._summed(dy), own, sums, weight_gradients
-        )
-        if dx is not None and own is not None:
-            dx[:, self.own] = own
-            self._clear_others(dx)
+        (stream,), (grad,) = streams, grads
+        x = stream.x[:, self.own]
+        dx = None if grad.dx is None else x.new_empty(x.shape)
+        own = grad._replace(dy=self._summed(grad.dy), dx=dx)
+        self.inner.block_backward([stream.on(x)], buffers, [own], sums)
+        if grad.dx is not None and dx is not None:
+            grad.dx[:, self.own] = dx
+            self._clear_others(grad.dx)
 
     def _own(self, tensors: QKV) -> QKV:
         q, k, v = (tensor[:, self.own] for tensor in tensors)

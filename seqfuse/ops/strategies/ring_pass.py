@@ -76,7 +76,6 @@ class RingPass:
             _tables(side, self.ring_rank, inputs[0].device) for side in sides
         )
         self.spec = replace(spec, rotary=spec.rotary and spec.rotary.at(self.queries.rows))
-        self.transforms = spec.transforms and inputs[0].numel() > 0
         self.steps = range(1, plan.ring_degree)
         # The keys that arrive at each step, and those of our own that leave.
         self.arriving = {s: self.ring.needed(self.ring_rank, self._place(-s)) for s in self.steps}
@@ -88,7 +87,7 @@ class RingPass:
 
     def pack(self) -> None:
         q, k, v = self.inputs
-        if self.transforms:
+        if self.spec.transforms:
             q, k = self.backend.transform(q, k, self.spec)
         self.q = self.queries.sorted(q)
         for target, values in zip(_k_and_v(self.kv[0]), (k, v), strict=True):
@@ -197,7 +196,7 @@ class RingBackward(RingPass):
         def finish() -> None:
             dq = self.queries.unsorted(self.dq)
             dk, dv = map(self.keys.unsorted, _k_and_v(self.dkv))
-            if self.transforms:
+            if self.spec.transforms:
                 self.backend.transform_backward(*self.inputs[:2], dq, dk, self.spec, sums)
             for grad, total in zip(grads, (dq, dk, dv), strict=True):
                 grad.copy_(total)

@@ -19,9 +19,10 @@ from seqfuse.layout.groups import Groups
 from seqfuse.layout.spec import Spec, SpecGrads
 from seqfuse.ops.backends.base import Attended, BlockActivations, Cotangents, new_attended
 from seqfuse.ops.call import Call
-from seqfuse.ops.projections import QKV, Weights
-from seqfuse.ops.strategies.base import Exchanging, SavedBuffers, Strategy, WeightGradients
+from seqfuse.ops.projections import QKV, Stream, StreamGrads
+from seqfuse.ops.strategies.base import Exchanging, Operands, SavedBuffers, Strategy
 from seqfuse.ops.strategies.local import Local
+from seqfuse.ops.strategies.replicated import Replicated
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,8 +60,10 @@ def _spec(spec: Spec, plan: WindowsPlan, chunk: int, rank: int, device: torch.de
 def windows_or_local(call: Call, spec: Spec, plan: WindowsPlan) -> Strategy:
     """The strategy of `plan`. If it moves nothing, the call runs on this rank's shard in place."""
     assert call.options.group is not None
-    if plan.moves or not (call.shapes.projections or call.options.may_stay):
-        return Windows(call, spec, plan)
+    may_stay = call.shapes.projections or call.options.may_stay
+    if plan.moves or any(call.options.replicated) or not may_stay:
+        strategy = Windows(call, spec, plan)
+        return Replicated(call, strategy) if any(call.options.replicated) else strategy
     return Local(call, _spec(spec, plan, 0, rank_and_size(call.options.group)[0], call.device))
 
 
@@ -88,7 +91,7 @@ class Windows(Exchanging):
 
     def attention_backward(
         self,
-        local: tuple[QKV, Attended] | None,
+        kept: Operands,
         buffers: SavedBuffers,
         cotangents: Cotangents,
         grads: QKV,
@@ -113,45 +116,42 @@ class Windows(Exchanging):
         with self._sums_by_chunk(sums, self.chunks) as own_sums:
             self._round_trip(sent, shards, work, returned, grads)
 
-    def block(self, x: Tensor, weights: Weights) -> tuple[Tensor, SavedBuffers]:
-        y = x.new_empty((*x.shape[:2], weights.out.weight.shape[0]))
-        training = self.call.options.save
-        buffers = SavedBuffers.new(x, self.saved_sizes)
-        held_x, *saved = self._buffers(buffers, weights)
+    def block(self, streams: Sequence[Stream]) -> tuple[Sequence[Tensor], SavedBuffers]:
+        (stream,), training = streams, self.call.options.save
+        y, buffers = stream.new_result(), SavedBuffers.new(stream.x, self.saved_sizes)
+        held_x, *saved = self._buffers(buffers)
         held_y = self._new_buffers(y, y.shape[2:])
 
         def work(chunk: int) -> None:
             kept = _activations(saved, chunk) if training else None
-            self.backend.block(
-                held_x.held[chunk], weights, held_y.held[chunk], kept, self.specs[chunk]
-            )
+            held = [stream.on(held_x.held[chunk])]
+            self.backend.block(held, [held_y.held[chunk]], kept, self.specs[chunk])
 
-        self._round_trip([held_x], [x], work, [held_y], [y])
-        return y, buffers
+        self._round_trip([held_x], [stream.x], work, [held_y], [y])
+        return [y], buffers
 
     def block_backward(
         self,
-        x: Tensor,
-        weights: Weights,
+        streams: Sequence[Stream],
         buffers: SavedBuffers,
-        dy: Tensor,
-        dx: Tensor | None,
+        grads: Sequence[StreamGrads],
         sums: SpecGrads,
-        weight_gradients: WeightGradients,
     ) -> None:
-        held_x, *saved = self._buffers(buffers, weights)
+        (stream,), ((dy, dx, qkv_gradient, out_gradient),) = streams, grads
+        held_x, *saved = self._buffers(buffers)
         held_dy, held_dx, dqkv = self._new_buffers(dy, dy.shape[2:]), held_x.twin(), saved[1].twin()
 
         def work(chunk: int) -> None:
             kept, grad, spec = _activations(saved, chunk), dqkv.held[chunk], self.specs[chunk]
             self._attend_backward_from(
-                held_dy.held[chunk], weights, kept, grad, spec, own_sums[chunk]
+                [held_dy.held[chunk]], streams, kept, grad, spec, own_sums[chunk]
             )
-            self._project_back(grad, weights, held_dx.held[chunk])  # its rank may want it
+            # The rank that holds these tokens may want it, even if this one does not.
+            self.backend.input_gradient(grad, stream.qkv.columns, held_dx.held[chunk])
 
         def meanwhile() -> None:
-            weight_gradients.out(saved[0].as_rows(), held_dy.as_rows())
-            weight_gradients.qkv(held_x.as_rows(), dqkv.as_rows())
+            out_gradient(saved[0].as_rows(), held_dy.as_rows())
+            qkv_gradient(held_x.as_rows(), dqkv.as_rows())
 
         shards = [] if dx is None else [dx]
         with self._sums_by_chunk(sums, self.chunks) as own_sums:
@@ -191,17 +191,14 @@ class Windows(Exchanging):
             )
         )
 
-    def _buffers(self, saved: SavedBuffers, weights: Weights | None = None) -> list[TokenBuffers]:
-        """Over `saved`, in the order of the plan's `saved_sizes`. `weights` are a layer's."""
+    def _buffers(self, saved: SavedBuffers) -> list[TokenBuffers]:
+        """Over `saved`, in the order of the plan's `saved_sizes`."""
         shapes, query = self.call.shapes, (self.queries, self.head)
         key = self.keys, shapes.head_layout[1:]
         layouts: list[tuple[TokenRoute, Sequence[int]]] = [query, key, key, query]
-        if weights is not None and shapes.widths is not None:
-            layouts = [
-                (self.queries, shapes.widths[:1]),
-                query,
-                (self.queries, weights.qkv.token_shape),
-            ]
+        if shapes.widths is not None:
+            x, qkv = shapes.widths[:1], [sum(shapes.head_layout.widths)]
+            layouts = [(self.queries, x), query, (self.queries, qkv)]
         pieces = zip(layouts, saved.activations.split(self.saved_sizes.activations), strict=False)
         lse = TokenBuffers(self.queries, (self.head[0], 1), saved.statistics)
         return [*(TokenBuffers(*layout, storage) for layout, storage in pieces), lse]

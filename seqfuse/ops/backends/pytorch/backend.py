@@ -1,12 +1,16 @@
 """The `torch` backend: any device, any floating dtype, every option."""
 
+from collections.abc import Iterator
+
 from torch import Tensor
 
+from seqfuse.layout.qk_norm import Affine
 from seqfuse.layout.spec import Spec, SpecGrads
 from seqfuse.ops.backends.base import Attended, Backend, Cotangents, too_coarse
 from seqfuse.ops.backends.pytorch import sdpa
-from seqfuse.ops.backends.pytorch.core import TorchCore, all_transformed, fused_kernel
-from seqfuse.ops.backends.pytorch.group_batches import fill
+from seqfuse.ops.backends.pytorch.core import TorchCore, batch_tokens, fused_kernel
+from seqfuse.ops.backends.pytorch.group_batches import Rows, fill
+from seqfuse.ops.backends.pytorch.norm_rope import Angles, Transformed
 from seqfuse.ops.projections import QKV
 
 # With no other feature, q, k and v can go to PyTorch's kernel whole and as they lie.
@@ -17,16 +21,16 @@ class TorchBackend(Backend):
     features = TorchCore.features
     core = TorchCore()
 
-    def transform(self, q: Tensor, k: Tensor, spec: Spec) -> tuple[Tensor, Tensor]:
-        new_q, new_k = all_transformed(q, k, spec)
-        return new_q.value[:, 0], new_k.value[:, 0]
+    def _transform(self, raw: Tensor, out: Tensor, norm: Affine | None, spec: Spec) -> None:
+        for rows, transformed in _in_batches(raw, norm, spec):
+            rows.take(out).copy_(transformed.value())
 
-    def transform_backward(
-        self, q: Tensor, k: Tensor, dq: Tensor, dk: Tensor, spec: Spec, sums: SpecGrads
+    def _transform_backward(
+        self, raw: Tensor, grad: Tensor, norm: Affine | None, total: Affine | None, spec: Spec
     ) -> None:
-        new_q, new_k = all_transformed(q, k, spec)
-        dq.copy_(new_q.backward(dq[:, None], sums.q_norm)[:, 0])
-        dk.copy_(new_k.backward(dk[:, None], sums.k_norm)[:, 0])
+        for rows, transformed in _in_batches(raw, norm, spec):
+            own = rows.take(grad)
+            own.copy_(transformed.backward(own, total))
 
     def attended(self, inputs: QKV, spec: Spec) -> Attended:
         if (found := _attend_whole(inputs, spec)) is None:
@@ -58,6 +62,16 @@ class TorchBackend(Backend):
         others = (tensor.transpose(1, 2) for tensor in (*result, dout))
         for grad, found in zip(grads, kernel.backward(seen, *others), strict=True):
             fill(grad, found.transpose(1, 2))
+
+
+def _in_batches(raw: Tensor, norm: Affine | None, spec: Spec) -> Iterator[tuple[Rows, Transformed]]:
+    """Consecutive tokens of all samples, so that only a batch is ever held in float32."""
+    samples, tokens = raw.shape[:2]
+    step = max(1, batch_tokens(raw) // samples)
+    for start in range(0, tokens, step):
+        rows = Rows(slice(0, samples), start, 1, min(step, tokens - start), None)
+        angles = None if spec.rotary is None else Angles.of(spec.rotary, rows)
+        yield rows, Transformed(rows.take(raw), norm, spec, angles)
 
 
 def _whole(inputs: QKV, spec: Spec, backward: bool) -> tuple[sdpa.Kernel, QKV] | None:

@@ -32,7 +32,7 @@ class TorchCore:
     def forward(self, inputs: QKV, result: Attended, spec: Spec) -> None:
         if (index := _unpacking(spec)) is not None:
             inputs = inputs[0], inputs[1][0, index], inputs[2][0, index]
-        for batch in _batches(inputs[0], spec):
+        for batch in batches(inputs[0], spec):
             rows = batch.queries
             if batch.keys.size == 0:
                 result.out[rows.samples], result.lse[rows.samples] = 0, float("-inf")
@@ -61,7 +61,7 @@ class TorchCore:
         if (index := _unpacking(spec)) is not None:
             inputs = inputs[0], inputs[1][0, index], inputs[2][0, index]
             grads = grads[0], torch.empty_like(inputs[1]), torch.empty_like(inputs[2])
-        for batch in _batches(inputs[0], spec):
+        for batch in batches(inputs[0], spec):
             rows, keys = batch
             if keys.size == 0:
                 grads[0][rows.samples] = 0
@@ -77,8 +77,8 @@ class TorchCore:
                 dq, dk, dv = kernel.backward(seen, *saved, dout)
             else:
                 dq, dk, dv = Blockwise(seen, spec, batch).backward(saved, dout, dlse, sums.bias)
-            rows.put(grads[0], q.backward(_by_token(dq, rows), sums.q_norm))
-            keys.put(grads[1], k.backward(_by_token(dk, keys), sums.k_norm))
+            rows.put(grads[0], q.backward(_by_token(dq, rows), sums.norms.q))
+            keys.put(grads[1], k.backward(_by_token(dk, keys), sums.norms.k))
             keys.put(grads[2], _by_token(dv, keys))
         if index is not None:
             for total, grad in zip(packed, grads[1:], strict=True):
@@ -93,11 +93,14 @@ def _unpacking(spec: Spec) -> Tensor | None:
     return (ranges.starts[:, None] + torch.arange(keys, device=ranges.starts.device)) % keys
 
 
-def _batches(q: Tensor, spec: Spec) -> Iterator[GroupBatch]:
+def batch_tokens(q: Tensor) -> int:
+    """How many tokens of `q[B, L, heads, D]` make a batch."""
     elements = BATCH_ON_CPU if q.device.type == "cpu" else BATCH_ON_GPU
-    return group_batches(
-        spec, q.shape[0], min(elements // (q.shape[2] * q.shape[3]), sdpa.CUDA_GRID_LIMIT)
-    )
+    return max(1, elements // (q.shape[2] * q.shape[3]))
+
+
+def batches(q: Tensor, spec: Spec) -> Iterator[GroupBatch]:
+    return group_batches(spec, q.shape[0], min(batch_tokens(q), sdpa.CUDA_GRID_LIMIT))
 
 
 def _transformed(
@@ -108,21 +111,15 @@ def _transformed(
         q_angles = Angles.of(spec.rotary, batch.queries)
         k_angles = q_angles if batch.keys == batch.queries else Angles.of(spec.rotary, batch.keys)
     return (
-        Transformed(batch.queries.take(q), spec.q_norm, spec.norm_eps, q_angles),
-        Transformed(batch.keys.take(k), spec.k_norm, spec.norm_eps, k_angles),
+        Transformed(batch.queries.take(q), spec.norms.q, spec, q_angles),
+        Transformed(batch.keys.take(k), spec.norms.k, spec, k_angles),
     )
-
-
-def all_transformed(q: Tensor, k: Tensor, spec: Spec) -> tuple[Transformed, Transformed]:
-    """All of q and k through norm and RoPE, as one group of each sample."""
-    rows = (Rows(slice(0, t.shape[0]), 0, 1, t.shape[1], None) for t in (q, k))
-    return _transformed(q, k, spec, GroupBatch(*rows))
 
 
 def _gather(inputs: QKV, spec: Spec, batch: GroupBatch) -> tuple[Transformed, Transformed, QKV]:
     """The batch's q and k through norm and RoPE, and all three as `[N, heads, L, D]`."""
     q, k = _transformed(inputs[0], inputs[1], spec, batch)
-    return q, k, (_by_head(q.value), _by_head(k.value), _by_head(batch.keys.take(inputs[2])))
+    return q, k, (_by_head(q.value()), _by_head(k.value()), _by_head(batch.keys.take(inputs[2])))
 
 
 def fused_kernel(inputs: QKV, spec: Spec, backward: bool) -> sdpa.Kernel | None:

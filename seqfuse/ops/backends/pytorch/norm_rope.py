@@ -1,4 +1,4 @@
-"""RMSNorm and RoPE of a batch in torch ops, in at least float32, with a written backward."""
+"""Norm and RoPE of a batch in torch ops, in at least float32, with a written backward."""
 
 from dataclasses import dataclass
 
@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from seqfuse.core.dtypes import wide
+from seqfuse.layout.qk_norm import Affine
 from seqfuse.layout.rope import pair_views
-from seqfuse.layout.spec import Rotary, part
+from seqfuse.layout.spec import Rotary, Spec, part
 from seqfuse.ops.backends.pytorch.group_batches import Rows
 
 
@@ -45,30 +46,46 @@ class Angles:
 
 
 class Transformed:
-    """`raw[..., heads, D]` after norm and RoPE, as `value`."""
+    """`raw[..., heads, D]` through norm and RoPE. `spec` gives the norm's kind and its epsilon."""
 
-    def __init__(self, raw: Tensor, weight: Tensor | None, eps: float, angles: Angles | None):
-        self.angles, self.value = angles, raw
-        self.norm: tuple[Tensor, Tensor, Tensor] | None = None
-        if weight is None and angles is None:
-            return
-        x = raw.to(wide(raw.dtype))
-        if weight is not None:
+    def __init__(self, raw: Tensor, norm: Affine | None, spec: Spec, angles: Angles | None):
+        self.raw, self.norm, self.centred, self.angles = raw, norm, spec.centred, angles
+        if norm is not None:
+            x = self._by_norm(raw.to(wide(raw.dtype)))
+            x = x - x.mean(-1, keepdim=True) if spec.centred else x
             length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-            inverse = length.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
-            unit, weight = x * inverse, weight.to(x.dtype)
-            self.norm, x = (unit, inverse, weight), unit * weight
-        self.value = (x if angles is None else angles.turn(x)).to(raw.dtype)
+            self.inverse = length.square_().div_(x.shape[-1]).add_(spec.norm_eps).rsqrt_()
+            self.unit, self.weight = x * self.inverse, norm.weight.to(x.dtype)
 
-    def backward(self, grad: Tensor, weight_grad: Tensor | None) -> Tensor:
-        """The gradient of `raw`. That of the weight is added to `weight_grad`."""
+    def value(self) -> Tensor:
+        """The result, in the dtype of `raw`."""
+        x = self.raw
+        if self.norm is not None:
+            x = self.unit * self.weight
+            x = (x if self.norm.bias is None else x.add_(self.norm.bias)).view(self.raw.shape)
+        if self.angles is not None:
+            x = self.angles.turn(x.to(wide(x.dtype)))
+        return x.to(self.raw.dtype)
+
+    def backward(self, grad: Tensor, total: Affine | None) -> Tensor:
+        """The gradient of `raw`. Those of the norm's parameters are added to `total`."""
         if self.angles is not None:
             grad = self.angles.turn(grad.to(wide(grad.dtype)), transposed=True)
         if self.norm is None:
             return grad
-        unit, inverse, weight = self.norm
-        both = grad * unit
-        if weight_grad is not None:
-            weight_grad.add_(both.flatten(0, -2).sum(0))
-        along = (both @ weight)[..., None]
-        return (grad * weight).addcmul_(unit, along, value=-1 / unit.shape[-1]).mul_(inverse)
+        grad = self._by_norm(grad)
+        both = grad * self.unit
+        if total is not None:
+            total.weight.add_(both.flatten(0, -2).sum(0))
+            if total.bias is not None:
+                total.bias.add_(grad.flatten(0, -2).sum(0, dtype=both.dtype))
+        along = (both @ self.weight)[..., None]
+        grad = (grad * self.weight).addcmul_(self.unit, along, value=-1 / len(self.weight))
+        if self.centred:
+            grad -= grad.mean(-1, keepdim=True)
+        return grad.mul_(self.inverse).view(self.raw.shape)
+
+    def _by_norm(self, x: Tensor) -> Tensor:
+        """`x`, with what is normalised together as its last axis."""
+        assert self.norm is not None
+        return x if len(self.norm.weight) == x.shape[-1] else x.flatten(-2)

@@ -1,0 +1,210 @@
+"""A call's keyword arguments as one value, and their way into the `Options` of an op."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from seqfuse.comm.agreement import peers_of
+from seqfuse.comm.dtensor import DTensorLayout
+from seqfuse.comm.group import SequenceParallel
+from seqfuse.core import checks
+from seqfuse.core.records import replaced
+from seqfuse.core.torch_internals import is_exporting
+from seqfuse.layout.heads import HeadLayout
+from seqfuse.layout.qk_norm import QKNorm
+from seqfuse.layout.rope import Rope
+from seqfuse.ops import attention_checks
+from seqfuse.ops.backends import selection
+from seqfuse.ops.options import Options
+from seqfuse.ops.seed import draw_seed
+
+NORM_EPS = 1e-6
+
+
+class Request(NamedTuple):
+    """The keyword arguments of a call, as the user gave them."""
+
+    window: Sequence[int] | None = None
+    shift: Sequence[int] | None = None
+    causal: bool = False
+    scale: float | None = None
+    bias: Tensor | None = None
+    key_lengths: Tensor | Sequence[int] | None = None
+    rope: Rope | None = None
+    dropout_p: float = 0.0
+    parallel: SequenceParallel | None = None
+    shard_sizes: Sequence[int] | None = None
+    replicated: Sequence[int] = (0, 0)
+    return_lse: bool = False
+    q_norm_weight: Tensor | None = None
+    k_norm_weight: Tensor | None = None
+    norm_eps: float = NORM_EPS
+    softcap: float | None = None
+    qk_norm: QKNorm | None = None
+    num_kv_heads: int | None = None
+    joint: bool = False  # whether the replicated tokens are a stream of their own
+    context_norm: QKNorm | None = None  # of that stream, with the kind and eps of `qk_norm`
+    packed: bool = False
+    any_strides: bool = False  # whether the result need not be contiguous
+    unfused: str | None = None  # why a module runs its projections itself, for `explain`
+
+    @property
+    def peers(self) -> str | None:
+        """The group whose ranks will wait for this one's sizes, if any."""
+        if isinstance(self.parallel, SequenceParallel):
+            return peers_of(self.parallel.group_name, self.shard_sizes)
+        return None
+
+
+def unwrap(
+    name: str, x: Tensor, axes: int, request: Request, keys: object = None
+) -> tuple[DTensorLayout, Request]:
+    """How the DTensor `x` lies on its mesh, and the request for its local shard.
+
+    Its first `axes` are the batch and the grid. All ranks see the same placements, so all raise.
+    """
+    attention_checks.parallel_type(request.parallel)
+    layout = DTensorLayout.of(name, x, range(axes))
+    parallel, sizes = layout.sharding(request.parallel)
+    if request.replicated not in ((0, 0), [0, 0]):
+        raise ValueError(f"a DTensor has no replicated tokens, got {request.replicated!r}")
+    if request.shard_sizes is not None and tuple(request.shard_sizes) != sizes:
+        raise ValueError(f"shard_sizes must be the DTensor's {sizes}, got {request.shard_sizes}")
+    own_keys = isinstance(keys, Tensor) and keys.shape[:axes] != x.shape[:axes]
+    return layout, replaced(
+        request,
+        parallel=parallel,
+        shard_sizes=None if own_keys else sizes,
+        bias=layout.whole("bias", request.bias),
+        q_norm_weight=layout.whole("q_norm_weight", request.q_norm_weight),
+        k_norm_weight=layout.whole("k_norm_weight", request.k_norm_weight),
+        qk_norm=_whole_norm(layout, request.qk_norm),
+    )
+
+
+def _whole_norm(layout: DTensorLayout, norm: Any) -> Any:
+    if not isinstance(norm, QKNorm):
+        return norm
+    names = "q_weight", "k_weight", "q_bias", "k_bias"
+    tensors = {name: layout.whole(f"qk_norm.{name}", getattr(norm, name)) for name in names}
+    return QKNorm(**tensors, kind=norm.kind, eps=norm.eps)
+
+
+def options_of(
+    request: Request, operands: Sequence[Any], grid: Sequence[int], layout: HeadLayout
+) -> Options:
+    """Check the options that all ops share. `grid` is this rank's."""
+    like, parallel, rope = operands[0], request.parallel, request.rope
+    attention_checks.window(request.window, request.shift, len(grid))
+    checks.flag("causal", request.causal)
+    checks.flag("return_lse", request.return_lse)
+    dropout_p = checks.number("dropout_p", request.dropout_p, 0, 1)
+    for name in ("bias", "key_lengths"):
+        if request.window is not None and getattr(request, name) is not None:
+            raise ValueError(f"{name} indexes the whole sequence, and cannot be used with a window")
+    if rope is not None:
+        attention_checks.rope(rope, like, layout.head_dim, shared_keys=layout.q_per_kv > 1)
+    centred, norm_eps = _checked_norms(request, like, layout)
+    front, back = attention_checks.replicated(request.replicated, grid, request.window)
+    if request.bias is not None:
+        attention_checks.bias(request.bias, like)
+    learned = (*operands, *_norm_tensors(request).values(), request.bias)
+    training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in learned)
+    group = attention_checks.sharding(parallel, request.shard_sizes, grid, front + back)
+    scale = None if request.scale is None else checks.varying_number("scale", request.scale)
+    varying_scale = _varying(scale)
+    return Options(
+        heads=layout.heads,
+        window=checks.frozen(request.window),
+        shift=checks.frozen(request.shift),
+        causal=request.causal,
+        scale=scale if varying_scale is None else None,
+        norm_eps=norm_eps,
+        halves=rope is not None and rope.pairs == "halves",
+        packed=request.packed,
+        dropout_p=dropout_p,
+        return_lse=request.return_lse,
+        group=group,
+        dim=1 if parallel is None else parallel.dim,
+        strategy="auto" if parallel is None else parallel.strategy_name,
+        chunks=None if parallel is None else parallel.chunks,
+        shard_sizes=checks.frozen(request.shard_sizes),
+        backend=selection.requested(),
+        save=training or is_exporting(),
+        front=front,
+        back=back,
+        varying_scale=varying_scale,
+        unfused=request.unfused,
+        softcap=checked_softcap(request.softcap),
+        centred=centred,
+        joint=request.joint,
+        **option_tensors(request, like),
+    )
+
+
+def _checked_norms(request: Request, like: Tensor, layout: HeadLayout) -> tuple[bool, float]:
+    """Check the norm in either of its forms. Returns whether it is centred, and its epsilon."""
+    norm, eps = request.qk_norm, checks.number("norm_eps", request.norm_eps, 0)
+    shorthand = request.q_norm_weight, request.k_norm_weight
+    if norm is not None and (
+        shorthand[0] is not None or shorthand[1] is not None or eps != NORM_EPS
+    ):
+        raise ValueError(
+            "qk_norm cannot be used with q_norm_weight, k_norm_weight or norm_eps, which are its "
+            "shorthand: give the weights and eps to QKNorm"
+        )
+    for name, weight, heads in zip(
+        ("q_norm_weight", "k_norm_weight"), shorthand, layout[:2], strict=True
+    ):
+        attention_checks.norm_weight(name, weight, like, heads, layout.head_dim)
+    attention_checks.qk_norm("qk_norm", norm, like, layout)
+    attention_checks.qk_norm("the context's qk_norm", request.context_norm, like, layout)
+    norm = request.context_norm if norm is None else norm
+    return (False, eps) if norm is None else (norm.kind == "layer", checks.constant(norm.eps))
+
+
+def _norm_tensors(request: Request) -> dict[str, Any]:
+    """The norms' parameters, by the names of their options."""
+    tensors = {"q_norm": request.q_norm_weight, "k_norm": request.k_norm_weight}
+    for stream, norm in (("", request.qk_norm), ("context_", request.context_norm)):
+        if norm is not None:
+            tensors[f"{stream}q_norm"], tensors[f"{stream}q_norm_bias"] = norm.q_weight, norm.q_bias
+            tensors[f"{stream}k_norm"], tensors[f"{stream}k_norm_bias"] = norm.k_weight, norm.k_bias
+    return tensors
+
+
+def checked_softcap(value: float | None) -> float | None:
+    """`value` as a float. Kernels divide by it in float32, so it must lie well within that."""
+    return None if value is None else checks.number("softcap", value, 1e-30, 1e30)
+
+
+def option_tensors(request: Request, like: Tensor) -> dict[str, Any]:
+    """The options that are tensors, by name. A repeated call makes these anew, and no others."""
+    bias, rope, lengths = request.bias, request.rope, request.key_lengths
+    return {
+        **_norm_tensors(request),
+        "bias": bias if bias is None or bias.dim() == 4 else bias[(None,) * (4 - bias.dim())],
+        "cos": None if rope is None else rope.cos,
+        "sin": None if rope is None else rope.sin,
+        "key_lengths": None
+        if lengths is None
+        else attention_checks.lengths("key_lengths", lengths, like),
+        # Drawn out here: torch.compile would merge two equal ops that drew it themselves.
+        "seed": draw_seed(like.device) if checks.constant(request.dropout_p) > 0 else None,
+    }
+
+
+def _varying(value: float | None) -> Tensor | None:
+    """`value` as a tensor, once the compiler has seen it change; otherwise None.
+
+    The compiler would compile again for each float that it has to pass to an op.
+    """
+    if value is None or not torch.compiler.is_dynamo_compiling():
+        return None
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    if has_static_value(value):
+        return None
+    return torch.ones((), dtype=torch.float64, device="cpu") * value
