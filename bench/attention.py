@@ -88,8 +88,8 @@ def table(result: Json) -> str:
     shape = [workload["batch"], *workload["grid"], workload["width"]]
     lines = [
         f"\n{workload['name']}: {result['dtype']} {shape}, window {workload['window']}",
-        f"{'':12}" + "".join(f"{which:>32}" for which in passes),
-        f"{'':12}" + f"{'ms':>12}{'vs eager':>10}{'peak MiB':>10}" * len(passes),
+        f"{'':18}" + "".join(f"{which:>32}" for which in passes),
+        f"{'':18}" + f"{'ms':>12}{'vs eager':>10}{'peak MiB':>10}" * len(passes),
     ]
     for name in passes["forward"]:
         cells, notes = "", []
@@ -106,7 +106,7 @@ def table(result: Json) -> str:
                 notes.append(f"not the same layer: {entry['differs']}")
             elif "reason" in entry:
                 notes.append(entry["reason"][:160])
-        lines.append(f"{name:12}{cells}  {'; '.join(dict.fromkeys(notes))}".rstrip())
+        lines.append(f"{name:18}{cells}  {'; '.join(dict.fromkeys(notes))}".rstrip())
     return "\n".join(lines)
 
 

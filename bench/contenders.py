@@ -2,14 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import seqfuse
-from bench import peers
-from bench.problem import Layer, Problem
+from bench import diffusers_layers, peers
+from bench.problem import Layer, Pieces, Problem
 from seqfuse.ops.backends import selection
 
 
@@ -22,6 +23,7 @@ class Contender:
     layer: Layer
     differs: str | None = None  # how, if it does not compute the workload's layer
     no_backward: str | None = None  # why, if it has none
+    pieces: Pieces | None = None
 
 
 def on_backend(name: str, problem: Problem) -> Contender:
@@ -30,7 +32,7 @@ def on_backend(name: str, problem: Problem) -> Contender:
     if error := selection.unsupported_reason(name, problem.x, problem.workload.head_dim):
         raise Unavailable(str(error))
 
-    def layer(x: Tensor) -> Tensor:
+    def layer(x: Tensor) -> Any:
         with seqfuse.use_backend(name):
             return problem.layer(x, rope=problem.rope)
 
@@ -55,6 +57,21 @@ def _compiled(problem: Problem) -> Contender:
     return Contender(torch.compile(_eager(problem).layer, fullgraph=True, dynamic=False))
 
 
+def _diffusers(problem: Problem) -> Contender:
+    if problem.workload.model is None:
+        raise Unavailable("diffusers has no such layer")
+    try:
+        layer, pieces = diffusers_layers.layer_of(problem)
+    except ImportError as error:
+        raise Unavailable(f"diffusers does not import: {error}") from error
+    return Contender(layer, pieces=pieces)
+
+
+def _compiled_diffusers(problem: Problem) -> Contender:
+    eager = _diffusers(problem)
+    return replace(eager, layer=torch.compile(eager.layer, fullgraph=True, dynamic=False))
+
+
 def _flex(problem: Problem) -> Contender:
     """The whole layer is compiled, as FlexAttention itself must be."""
     layer = problem.plain(peers.flex_core(problem.windows))
@@ -77,8 +94,14 @@ def _lacks(problem: Problem) -> str | None:
     return ", ".join(f"no {name}" for name, needed in parts.items() if needed) or None
 
 
+def _one_stream(problem: Problem) -> seqfuse.nn.SelfAttention:
+    if not isinstance(problem.layer, seqfuse.nn.SelfAttention):
+        raise Unavailable("it has no second stream")
+    return problem.layer
+
+
 def _stock_multihead(problem: Problem) -> Contender:
-    layer = peers.multihead(torch.nn.MultiheadAttention, problem.layer, problem.windows)
+    layer = peers.multihead(torch.nn.MultiheadAttention, _one_stream(problem), problem.windows)
     return Contender(layer, _lacks(problem))
 
 
@@ -88,7 +111,7 @@ def _our_multihead(problem: Problem) -> Contender:
     if lacks := _lacks(problem):
         raise Unavailable(f"it has {lacks}")
     _refuse_the_interpreter("auto", problem.device)
-    inner = peers.multihead(kind, problem.layer, problem.windows)
+    inner = peers.multihead(kind, _one_stream(problem), problem.windows)
 
     def layer(x: Tensor) -> Tensor:
         with seqfuse.use_backend("auto"):
@@ -108,8 +131,10 @@ PEERS: dict[str, Builder] = {
     "mha": _stock_multihead,
     "flex": _flex,
     "flash-attn": _flash_attn,
+    "diffusers": _diffusers,
+    "diffusers-compiled": _compiled_diffusers,
 }
-INDUCTOR_PEERS = ("compiled", "flex")
+INDUCTOR_PEERS = ("compiled", "diffusers-compiled", "flex")
 CONTENDERS: dict[str, Builder] = {
     **OURS,
     **PEERS,

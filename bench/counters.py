@@ -21,9 +21,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import seqfuse
 from bench.launches import backward, meta, real_ops_on_meta
+from bench.workloads import ACROSS, FULL_SIZE, Workload
 from seqfuse.comm import executor
 from seqfuse.kernels.runtime import launch
 from seqfuse.kernels.runtime.offline import Compiler, compiling
+from seqfuse.layout.groups import equal_groups
+from seqfuse.layout.patterns import Walk
+from seqfuse.layout.qk_norm import Norms
+from seqfuse.layout.spec import TRANSFORMS, Rotary, Spec, SpecGrads
+from seqfuse.ops.backends.triton_backends import TritonBackend
 from tests import ptxrun
 
 WIDTH, HEADS, HEAD_DIM, DTYPE = 1152, 16, 72, torch.bfloat16
@@ -31,6 +37,7 @@ UNITS = ("tensor cores", "issue", "shared memory", "L2")
 SECTOR_BYTES = 32
 MASKED_LENGTHS = range(1000, 1033)
 RING_RANKS = 8
+NORM_TARGET = 1.2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -78,6 +85,39 @@ def _kernels() -> Iterator[str]:
     for name, operands in (("short_forward", "q k v"), ("short_backward", "q k v dO")):
         ratio = sectors_over_operands(short[name], len(operands.split()), tokens)
         yield f"{name} reads {ratio:.2f}x the sectors of {', '.join(operands.split())}"
+
+
+def norm_traffic(workload: Workload) -> tuple[float, float]:
+    """The bytes of a workload's norm and RoPE over the least that they could be, on 64 tokens.
+
+    Forward must read and write q and k once, and read the tables. Backward also reads dq and dk.
+    """
+    tokens, heads, head_dim = 64, workload.heads, workload.head_dim
+    q = torch.ones(1, tokens, heads, head_dim, dtype=DTYPE)
+    weight = q.new_ones(workload.width if workload.qk_norm == ACROSS else head_dim)
+    groups, angles = equal_groups(1, tokens), torch.zeros(2, 1, tokens, 1, head_dim)
+    rotary, norms = Rotary(angles[0], angles[1], None, False), Norms.of(weight, weight, None, None)
+    spec = Spec(Walk(groups, groups), 1.0, TRANSFORMS, norms=norms, rotary=rotary)
+
+    def moved(step: Callable[[], object], tensors: int) -> float:
+        with ptxrun.compiled(90) as runs:
+            step()
+        sectors = sum(r.counts[f"global sectors {v}"] for r in runs for v in ("read", "written"))
+        return float(sectors * SECTOR_BYTES / (tensors * q.nbytes + angles.nbytes))
+
+    backend, sums = TritonBackend(), SpecGrads.zeros(spec, False)
+    return (
+        moved(lambda: backend.transform(q, q, spec), 4),
+        moved(lambda: backend.transform_backward(q, q, q.clone(), q.clone(), spec, sums), 6),
+    )
+
+
+def _norms() -> Iterator[str]:
+    for name in ("wan-dense", "flux", "opensora-720p-windowed"):
+        ratios = "{:.2f}x the least bytes, and {:.2f}x in backward".format(
+            *norm_traffic(FULL_SIZE[name])
+        )
+        yield f"Norm and RoPE of {name} move {ratios} (target for forward: {NORM_TARGET}x)"
 
 
 def masked_compilations() -> int:
@@ -142,6 +182,7 @@ def _ring() -> Iterator[str]:
 
 PARTS: dict[str, Callable[[], Iterator[str]]] = {
     "kernels": _kernels,
+    "norms": _norms,
     "compilations": _compilations,
     "ring": _ring,
 }

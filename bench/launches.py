@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 
 import seqfuse
+from bench.problem import as_tuple
 from bench.workloads import FULL_SIZE, Workload
 from seqfuse.layout.groups import equal_groups
 from seqfuse.layout.patterns import Walk
@@ -27,7 +28,7 @@ Call = Callable[[torch.dtype], None]
 def real_ops_on_meta() -> Iterator[None]:
     """Skip the dispatcher, which would hand meta tensors to the ops' fakes."""
     with contextlib.ExitStack() as stack:
-        for op in (attention_op.OP, block_op.OP):
+        for op in (attention_op.OP, block_op.OP, block_op.SEPARATE_OP, block_op.JOINT_OP):
             stack.enter_context(mock.patch.object(op, "forward_op", op.run_forward))
             stack.enter_context(mock.patch.object(op, "backward_op", op.run_backward))
         yield
@@ -49,7 +50,7 @@ def layer(workload: Workload, dtype: torch.dtype, dropout: float = 0.0, **option
     options = {"rope": workload.tables("meta")} | options
     for backend in ("fused", "triton"):
         with seqfuse.use_backend(backend):
-            backward(module(x, **options))
+            backward(*as_tuple(module(x, **options)))
     with seqfuse.use_backend("fused"), torch.no_grad():
         module(x, **options)
 
@@ -66,6 +67,23 @@ def attention(
     with seqfuse.use_backend("triton"):
         result = seqfuse.attention(q, k, k, bias=bias and bias(dtype), **options)
     backward(*(result if isinstance(result, tuple) else [result]))
+
+
+def grouped_heads(dtype: torch.dtype, window: tuple[int, ...] | None) -> None:
+    """Four query heads of 64 to a key head, with separate weights and a layer norm."""
+    x, out = meta(2, 1024, 16, 2048, dtype=dtype), meta(2048, 2048, dtype=dtype)
+    weights = [meta(rows, 2048, dtype=dtype) for rows in (2048, 512, 512)]
+    weight, bias = meta(64, dtype=dtype), meta(64, dtype=dtype)
+    options: Any = {
+        "qk_norm": seqfuse.QKNorm(weight, weight, kind="layer", q_bias=bias, k_bias=bias),
+        "rope": seqfuse.Rope.axial((1024, 16), (32, 32), device="meta"),
+    }
+    with seqfuse.use_backend("fused"):
+        backward(
+            seqfuse.attention_block(
+                x, weights, None, out, None, 32, num_kv_heads=8, window=window, **options
+            )
+        )
 
 
 def cross_attention(dtype: torch.dtype) -> None:
@@ -121,6 +139,12 @@ _TOKENS = replace(_TEMPORAL, batch=512, grid=(64,), window=None, rope=None)
 WORKLOADS: dict[str, Call] = {name: partial(layer, w) for name, w in FULL_SIZE.items()}
 OPTIONS: dict[str, Call] = {
     "windows-of-128": partial(layer, replace(_TEMPORAL, window=(2, 8, 8), rope=(24, 24, 24))),
+    "short-layer-norm": partial(
+        layer, replace(_TEMPORAL, qk_norm="layer", width=1920, heads=30, rope=(64, 0, 0))
+    ),
+    "grouped-heads": partial(grouped_heads, window=None),
+    "short-grouped-heads": partial(grouped_heads, window=(1, -1)),
+    "joint-samples": partial(layer, replace(FULL_SIZE["flux"], batch=2)),
     "cross-attention": cross_attention,
     "head-shard": head_shard,
     "ring-step": ring_step,

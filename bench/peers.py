@@ -6,7 +6,9 @@ passes. Masks and rotary tables are made once, and nothing is padded or copied w
 
 import importlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +16,8 @@ from torch.nn import functional
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import seqfuse
-from bench.workloads import Workload
+from bench.workloads import AttentionLayer, WithText, Workload
+from seqfuse.nn.norm import NormChildren
 
 Core = Callable[[Tensor, Tensor, Tensor], Tensor]  # all [windows, L, heads, D]
 
@@ -23,6 +26,8 @@ class Windows:
     """Between `[B, *grid, C]` and `[windows, L, C]`."""
 
     def __init__(self, workload: Workload, device: torch.device) -> None:
+        if workload.text:  # one window of both streams
+            workload = replace(workload, grid=(math.prod(workload.grid) + workload.text,))
         self.grid, self.extent = workload.grid, workload.extent
         pairs = list(zip(self.grid, self.extent, strict=True))
         self.counts = tuple(math.ceil(length / size) for length, size in pairs)
@@ -72,17 +77,40 @@ class PlainLayer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         qkv = self.layer.qkv(self.windows.cut(x))
         q, k, v = qkv.unflatten(-1, (3, self.heads, -1)).unbind(2)
-        q, k = self.rotate(self.layer.q_norm(q)), self.rotate(self.layer.k_norm(k))
+        q, k = NormChildren(self.layer.q_norm, self.layer.k_norm).called(q, k)
+        q, k = _rotate(q, self.tables), _rotate(k, self.tables)
         y: Tensor = self.layer.proj(self.windows.join(self.core(q, k, v).flatten(2)))
         return y
 
-    def rotate(self, x: Tensor) -> Tensor:
-        if self.tables is None:
-            return x
-        a, b = x.unflatten(-1, (-1, 2)).unbind(-1)
-        return (x * self.tables[0] + torch.stack([-b, a], -1).flatten(-2) * self.tables[1]).to(
-            x.dtype
-        )
+
+class PlainJointLayer(nn.Module):
+    """`PlainLayer` for two streams, which are concatenated for attention."""
+
+    def __init__(self, layer: WithText, rope: seqfuse.Rope | None, core: Core) -> None:
+        super().__init__()
+        self.layer, self.core = layer, core
+        self.tables = None if rope is None else [rope.cos, rope.sin]
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        layer, order = self.layer, -1 if self.layer.context_first else 1
+        text = layer.text, layer.context_qkv, layer.context_q_norm, layer.context_k_norm
+        streams = []
+        for tokens, qkv, q_norm, k_norm in [(x, layer.qkv, layer.q_norm, layer.k_norm), text][
+            ::order
+        ]:
+            q, k, v = qkv(tokens).unflatten(-1, (3, layer.num_heads, -1)).unbind(2)
+            streams.append((*NormChildren(q_norm, k_norm).called(q, k), v))
+        q, k, v = (torch.cat(pair, 1) for pair in zip(*streams, strict=True))
+        out = self.core(_rotate(q, self.tables), _rotate(k, self.tables), v).flatten(2)
+        of_x, of_text = out.split([own[0].shape[1] for own in streams], 1)[::order]
+        return layer.proj(of_x), layer.context_proj(of_text)
+
+
+def _rotate(x: Tensor, tables: Sequence[Tensor] | None) -> Tensor:
+    if tables is None:
+        return x
+    a, b = x.unflatten(-1, (-1, 2)).unbind(-1)
+    return (x * tables[0] + torch.stack([-b, a], -1).flatten(-2) * tables[1]).to(x.dtype)
 
 
 def sdpa_core(windows: Windows) -> Core:
@@ -170,7 +198,14 @@ class _FirstThird(torch.autograd.Function):
         return grad.repeat(1, 3)  # any attention must write this much
 
 
-def floor(layer: seqfuse.nn.SelfAttention) -> Callable[[Tensor], Tensor]:
+def floor(layer: AttentionLayer) -> Callable[[Tensor], Any]:
     """The two projections alone."""
     join: Callable[[Tensor], Tensor] = _FirstThird.apply
-    return lambda x: layer.proj(join(layer.qkv(x.flatten(0, -2)))).view(x.shape)
+
+    def both(qkv: nn.Module, proj: nn.Module, x: Tensor) -> Any:
+        return proj(join(qkv(x.flatten(0, -2)))).view(x.shape)
+
+    if isinstance(layer, WithText):
+        text = layer.context_qkv, layer.context_proj, layer.text
+        return lambda x: (both(layer.qkv, layer.proj, x), both(*text))
+    return lambda x: both(layer.qkv, layer.proj, x)

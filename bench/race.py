@@ -38,7 +38,7 @@ def race(
                 contender = contender or builder(problem)
                 entry = _checked(problem, contender, which)
                 if entry["status"] == "ok":
-                    step = functools.partial(problem.run, contender.layer, which)
+                    step = functools.partial(problem.run, contender.layer, which, contender.pieces)
                     entry["peak_bytes"] = measure.peak_bytes(step, problem.device)
                     steps[which][name] = step
             except Unavailable as error:
@@ -65,7 +65,7 @@ def race(
 def _checked(problem: Problem, contender: Contender, which: str) -> Json:
     if contender.no_backward and which != "forward":
         raise Unavailable(contender.no_backward)
-    results = problem.run(contender.layer, which)
+    results = problem.run(contender.layer, which, contender.pieces)
     measure.wait_for(problem.device)
     if contender.differs:
         return {"status": "ok", "differs": contender.differs}

@@ -10,6 +10,7 @@ from bench.workloads import CPU_TARGET
 
 SHORT_GROUPS = ("temporal-16", "opensora-720p-windowed", "opensora-360p-windowed")
 LONG_DENSE = ("opensora-720p-spatial", "wan-dense")
+MODELS = ("wan-dense", "flux")
 
 
 def speedup(entries: Json, over: Sequence[str], name: str = "auto") -> float | None:
@@ -23,7 +24,13 @@ def of_workload(name: str) -> list[tuple[str, list[str], float]]:
     """Its targets on a GPU: what the rivals are called, who they are, and the least speed-up."""
     if name in SHORT_GROUPS:
         return [("eager", ["eager"], 3), ("compiled", ["compiled"], 1.3)]
-    return [("the best peer", list(PEERS), 0.95)] if name in LONG_DENSE else []
+    found = [("the best peer", list(PEERS), 0.95)] if name in LONG_DENSE else []
+    if name in MODELS:
+        found += [
+            ("diffusers", ["diffusers"], 1.1),
+            ("compiled diffusers", ["diffusers-compiled"], 1),
+        ]
+    return found
 
 
 def evaluate(record: Json) -> list[Json]:

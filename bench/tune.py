@@ -14,6 +14,7 @@ import torch
 
 import seqfuse
 from bench import arguments, measure, record
+from bench.problem import as_tuple
 from bench.workloads import FULL_SIZE, Workload
 from seqfuse.kernels.runtime import tuning_file
 from seqfuse.kernels.runtime.autotune import Timer
@@ -43,7 +44,8 @@ def compare(
     x = torch.randn(workload.shape, device=device, dtype=torch.bfloat16, requires_grad=True)
 
     def step() -> None:
-        torch.autograd.grad(layer(x, rope=rope), [x, *layer.parameters()], x.detach())
+        ys = as_tuple(layer(x, rope=rope))
+        torch.autograd.grad(ys, [x, *layer.parameters()], [y.detach() for y in ys])
 
     with tuning_from(path):
         seqfuse.tune(step, timer=timer)

@@ -12,6 +12,7 @@ import seqfuse.kernels
 from bench.gpu_report.jobs import cores
 from bench.launches import Call, backward, meta
 from bench.precompile import precompile
+from bench.problem import as_tuple
 from bench.workloads import Workload
 from seqfuse.kernels.runtime import tiles, tuning_file
 from seqfuse.kernels.runtime.launch import Launcher
@@ -33,7 +34,7 @@ def layer_calls(workloads: Sequence[Workload]) -> dict[str, Call]:
             with seqfuse.use_backend(backend):
                 with torch.no_grad():
                     layer(x, rope=rope)
-                backward(layer(x, rope=rope))
+                backward(*as_tuple(layer(x, rope=rope)))
 
     return {workload.name: partial(call, workload) for workload in workloads}
 

@@ -13,7 +13,9 @@ from bench.gpu_report.jobs import Job, Runner
 from bench.workloads import FULL_SIZE
 
 # Those with a target come first, since the deadline may cut the others off.
-WORKLOADS = tuple(dict.fromkeys([*targets.SHORT_GROUPS, *targets.LONG_DENSE, *FULL_SIZE]))
+WORKLOADS = tuple(
+    dict.fromkeys([*targets.SHORT_GROUPS, *targets.LONG_DENSE, *targets.MODELS, *FULL_SIZE])
+)
 WORKER = ("-m", "bench.gpu_report.worker")
 
 

@@ -13,6 +13,7 @@ from bench.gpu_report import suite
 from bench.gpu_report.context import Context
 from bench.gpu_report.jobs import FAILED, NOT_RUN, OUT_OF_TIME, PASSED, Job, Note, cores
 from bench.record import Json
+from bench.workloads import FULL_SIZE
 from seqfuse.kernels.runtime import tuning_file
 
 KERNELS = "our kernels"
@@ -59,7 +60,9 @@ def run(
         job = context.worker(
             f"bench-{name}", "time", workload=name, contenders=contenders, left_out=left_out
         )
-        cold = {KERNELS, f"compiled on {name}"}.intersection(uncompiled)
+        cold = {KERNELS, f"compiled on {name}", f"diffusers-compiled on {name}"}.intersection(
+            uncompiled
+        )
         job.env, job.patience = env, PATIENCE_TO_COMPILE if cold else PATIENCE
         job.on_note, job.on_end = partial(_add_result, context), partial(_conclude, context)
         jobs.append(job)
@@ -82,7 +85,7 @@ def _compile(
     kernels.env = env
     jobs = [kernels]
     for peer in (name for name in INDUCTOR_PEERS if name in contenders):
-        for name in workloads:
+        for name in (n for n in workloads if FULL_SIZE[n].model or "diffusers" not in peer):
             jobs.append(
                 context.worker(f"{peer} on {name}", "warm", workload=name, contenders=[peer])
             )

@@ -54,7 +54,7 @@ class Worker:
                 try:
                     contender = _builder(name)(problem)
                     if which == "forward" or not contender.no_backward:
-                        problem.run(contender.layer, which)
+                        problem.run(contender.layer, which, contender.pieces)
                 except Exception as error:  # `time` meets it again, unless the GPU was just full
                     print(f"{name}, {which}: {type(error).__name__}: {error}")
                 measure.wait_for(self._device)

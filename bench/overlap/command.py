@@ -16,7 +16,7 @@ from bench.overlap import planning, rows, timeline, timing, traffic
 from bench.overlap.layers import dtype_on
 from bench.problem import PASSES
 from bench.record import Json
-from bench.workloads import Workload
+from bench.workloads import ACROSS, Workload
 
 BOTH, SLOW = ("free", "slow"), ("slow",)
 FORWARD, TRAINING = PASSES
@@ -30,6 +30,8 @@ RACES: list[tuple[str, str, Sequence[str], Mapping[str, Sequence[str]]]] = [
     ("deepspeed", "windowed", [TRAINING], {"auto": SLOW, "deepspeed": SLOW}),
     ("windows", "windowed", PASSES, {"windows": BOTH}),
     ("ring", "dense", PASSES, {"ring": BOTH}),
+    ("wan", "wan", PASSES, {"heads": BOTH}),
+    ("joint", "joint", PASSES, {"heads": BOTH}),
     ("timeline", "dense", PASSES, {}),
 ]
 ROWS = (*dict.fromkeys(race[0] for race in RACES), "bytes", "planning")
@@ -103,7 +105,14 @@ def main(args: argparse.Namespace) -> int:
 def _races(
     args: argparse.Namespace, dense: Workload, ranks: int, repeats: int, run: Json
 ) -> Iterator[Json]:
-    for workload in (dense, replace(dense, name="windowed", window=WINDOW)):
+    sixth = dense.head_dim // 6 * 2
+    rotated = replace(dense, rope=(dense.head_dim - 2 * sixth, sixth, sixth))
+    for workload in (
+        dense,
+        replace(dense, name="windowed", window=WINDOW),
+        replace(rotated, name="wan", qk_norm=ACROSS),
+        replace(rotated, name="joint", qk_norm=True, text=dense.tokens // 8),  # Flux's share
+    ):
         for which in (which for which in PASSES if which in args.passes):
             parts = [
                 contenders

@@ -33,12 +33,17 @@ class Shard(Problem):
     def ours(self, strategy: str, chunks: int | None = None) -> Layer:
         layer = copy.copy(self.layer)  # with the same parameters
         layer.parallel = seqfuse.SequenceParallel(None, self.dim, strategy, chunks)
-        return lambda x: layer(x, shard_sizes=self.sizes)
+        return lambda x: layer(x, rope=self.rope, shard_sizes=self.sizes)
 
     def formula_bytes(self, which: str) -> int:
-        """What `heads` sends in a pass, over all ranks: 4·L·C·(P-1)/P elements from each."""
+        """What `heads` sends in a pass, over all ranks: 4·L·C·(P-1)/P elements from each.
+
+        Text adds its results, which go to every rank.
+        """
         ranks, passes = len(self.sizes), 1 if which == "forward" else 2
-        elements = 4 * self.workload.tokens * self.workload.width * (ranks - 1) // ranks
+        workload = self.workload
+        rows = 4 * workload.tokens + ranks * workload.batch * workload.text
+        elements = rows * workload.width * (ranks - 1) // ranks
         return passes * elements * self.dtype.itemsize
 
     def contender(self, name: str) -> Layer:

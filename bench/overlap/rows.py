@@ -8,7 +8,9 @@ from bench.record import Json
 
 # Outside this the machine's speed changed after the link was set, and the other rows mean little.
 AS_SET = 0.9 * TRANSFER_OVER_COMPUTE, 1.1 * TRANSFER_OVER_COMPUTE
-HIDDEN = {"forward": 0.85, "forward+backward": 0.80}
+# The share of the transfer that `heads` should hide, by layer and pass.
+HIDDEN = {"dense": {"forward": 0.85, "forward+backward": 0.80}}
+HIDDEN |= {layer: {"forward": 0.95, "forward+backward": 0.90} for layer in ("wan", "joint")}
 COMPILED_MARGIN, OVER_DEEPSPEED, OVER_FORMULA, BUSIEST = 0.10, 1.3, 1.1, 1.1
 WINDOW_BYTES = {"T": 0.55, "H": 0.25, "W": 0.25}
 ROUNDS_FOR_QUARTILES = 7
@@ -75,7 +77,7 @@ def of_race(pattern: str, which: str, race: Json) -> Iterator[Json]:
             timed[name] = found["slow"]
             yield row(f"{title}, {name}, time", found["slow"], "seconds")
 
-    least = {"heads": HIDDEN[which]} if pattern == "dense" else {}
+    least = {"heads": HIDDEN[pattern][which]} if pattern in HIDDEN else {}
     for name, found in contenders.items():
         if "transfer" in found and found["bytes"]:
             hidden = row(f"{title}, {name}, hidden", hidden_shares(found), "share", least.get(name))

@@ -15,7 +15,7 @@ from bench.measure import Step
 from bench.overlap import timeline
 from bench.overlap.layers import Shard
 from bench.overlap.transports import on_one_stream, watched, without_transfer
-from bench.problem import TOLERANCE
+from bench.problem import OUTPUTS, TOLERANCE
 from bench.record import Json
 from bench.workloads import Workload
 
@@ -91,7 +91,7 @@ def _step(shard: Shard, name: str, which: str) -> functools.partial[Json]:
 def _agrees(link: Link, shard: Shard, results: Json) -> bool:
     """Strategies share out a parameter's gradient differently, so only its sum is compared."""
     for name, value in results.items():
-        if value is not None and name not in ("the output", "the gradient of x"):
+        if value is not None and name not in (*OUTPUTS, "the gradient of x"):
             dist.all_reduce(value)
     return link.largest(shard.worst_error(results)[0]) <= TOLERANCE[shard.dtype]
 

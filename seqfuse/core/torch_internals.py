@@ -6,6 +6,7 @@ itself: `core/derivatives.py`, `comm/ordering.py`, `comm/ordered_ops.py`, `ops/s
 """
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -130,6 +131,24 @@ def unknown_length(like: Tensor) -> int:
         return 0
     allocate: Any = torch._library.fake_impl.allocate_size
     return allocate(mode.shape_env)
+
+
+@functools.cache
+def allow_flop_estimates(op: Any) -> None:
+    """Let the partitioner weigh an `op` that returns an `unknown_length`, under a memory budget.
+
+    It runs the op under a flop counter and drops the results. Inductor would then fail on the
+    lengths that no node has returned.
+    """
+    from torch._guards import detect_fake_mode
+    from torch.utils.flop_counter import _FlopCounterMode
+
+    def run(mode: Any, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        lengths = getattr(detect_fake_mode(arguments), "shape_env", None)
+        with lengths.ignore_fresh_unbacked_symbols() if lengths else contextlib.nullcontext():
+            return function(*arguments, **keywords)
+
+    torch.library.register_torch_dispatch(op, _FlopCounterMode, run)
 
 
 def constant_when_compiled(function: F) -> F:

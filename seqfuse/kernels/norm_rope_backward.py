@@ -37,7 +37,7 @@ def norm_rope_backward(
 ) -> None:
     tile, first, end = even_heads(heads)
     tokens = consecutive(tile, samples, length, BLOCK_M)
-    held = shared_angles(qk_transform, tokens, shape, False)
+    held = shared_angles(qk_transform, tokens, shape, False, True)
     weights = load_parameter(weight, shape, False)
     for head in tl.range(first, end):
         x = widen(load_head(raw, tokens, head, shape))

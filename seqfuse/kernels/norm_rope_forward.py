@@ -30,7 +30,7 @@ def norm_rope_forward(
 ) -> None:
     tile, first, end = even_heads(heads)
     tokens = consecutive(tile, samples, length, BLOCK_M)
-    held = shared_angles(qk_transform, tokens, shape, False)
+    held = shared_angles(qk_transform, tokens, shape, False, True)
     weights, biases = load_parameter(weight, shape, False), load_parameter(bias, shape, False)
     for head in tl.range(first, end, num_stages=3):  # the next heads load while this one works
         x = widen(load_head(raw, tokens, head, shape))

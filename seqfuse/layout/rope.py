@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqfuse.core import checks
 from seqfuse.core.tensors import Device
 
 Positions = int | Sequence[float] | Sequence[Sequence[float]] | Tensor  # an int is a length
@@ -147,6 +148,7 @@ def frequencies(dim: int, theta: float, device: Device = None) -> Tensor:
             raise TypeError(f"{name} must be a number, got {value!r}")
     if dim <= 0 or dim % 2:
         raise ValueError(f"dim must be positive and even, got {dim}")
+    theta = checks.constant(theta)
     # Below the smallest float32 a frequency is infinite. A tensor is not read: that would stall.
     if not isinstance(theta, Tensor) and not 1e-37 < theta < 1e38:
         raise ValueError(f"theta must be positive, and within the range of float32, got {theta}")

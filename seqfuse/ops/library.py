@@ -99,8 +99,9 @@ class AttentionOp(ABC):
                 f"seqfuse::{name}_backward{overload}",
                 self.run_backward,
                 mutates_args=(),
-                schema=f"(Tensor dresult, Tensor? dextra, Tensor?[] kept, {schema(defaults=False)}, "
-                f"SymInt[] key_shape, bool[] wanted) -> {_tensors(len(self._slots))}",
+                schema="(Tensor dresult, Tensor? dextra, Tensor[] kept, bool[] is_kept, "
+                f"{schema(defaults=False)}, SymInt[] key_shape, bool[] wanted) "
+                f"-> {_tensors(len(self._slots))}",
                 tags=tags,
             )
             backward_op.register_fake(self._fake_backward)
@@ -222,7 +223,8 @@ class AttentionOp(ABC):
 
     def _saved(self, arguments: Sequence[Any]) -> Saved:
         """The backward op's arguments, by name."""
-        kept, options = arguments[2], Options(*arguments[3:-2])
+        given, options = iter(arguments[2]), Options(*arguments[4:-2])
+        kept = [next(given) if is_kept else None for is_kept in arguments[3]]
         operands, outputs = kept[: self._count], Outputs(*kept[self._count :])
         return Saved(arguments[:2], operands, outputs, options, *arguments[-2:])
 
@@ -293,7 +295,10 @@ class AttentionOp(ABC):
                 if call is not None and call.sizes is not None:
                     outputs = outputs._replace(sizes=sizes_as_tensor(call.sizes))
                 op = self.recordable_backward_op if recordable else self.backward_op
-                grads = op(dresult, dextra, [*operands, *outputs], *options, key_shape, wanted)
+                # One list, since an op has few arguments. Autograd sees into none with a None.
+                kept = [tensor for tensor in (*operands, *outputs) if tensor is not None]
+                is_kept = [tensor is not None for tensor in (*operands, *outputs)]
+                grads = op(dresult, dextra, kept, is_kept, *options, key_shape, wanted)
             by_place = dict(zip(slots, grads, strict=True))
             return [by_place.get(place) for place in range(count)]
 

@@ -148,9 +148,8 @@ def _checked_norms(request: Request, like: Tensor, layout: HeadLayout) -> tuple[
     """Check the norm in either of its forms. Returns whether it is centred, and its epsilon."""
     norm, eps = request.qk_norm, checks.number("norm_eps", request.norm_eps, 0)
     shorthand = request.q_norm_weight, request.k_norm_weight
-    if norm is not None and (
-        shorthand[0] is not None or shorthand[1] is not None or eps != NORM_EPS
-    ):
+    given = shorthand[0] is not None or shorthand[1] is not None
+    if norm is not None and (given or eps != checks.constant(NORM_EPS)):
         raise ValueError(
             "qk_norm cannot be used with q_norm_weight, k_norm_weight or norm_eps, which are its "
             "shorthand: give the weights and eps to QKNorm"

@@ -12,7 +12,7 @@ from bench.__main__ import main
 from bench.contenders import CONTENDERS, OURS, Contender
 from bench.problem import PASSES, Problem
 from bench.race import race
-from bench.workloads import CPU_SIZE, CPU_TARGET, FULL_SIZE, Workload
+from bench.workloads import CPU_SIZE, CPU_TARGET, FULL_SIZE, TINY_SIZE, Workload
 from tests.support import DEVICE, ON_GPU, flash_stand_in
 
 RAGGED = Workload("ragged", 2, (3, 5, 6), (-1, 4, 4), 48, 2, True, (8, 8, 8))
@@ -41,6 +41,13 @@ def test_contenders_agree(workload, dtype):
         assert all(len(e["samples"]) == 2 and e["peak_bytes"] > 0 for e in entries.values())
         assert ("differs" in entries["mha"]) == workload.qk_norm
         assert "error" in entries["auto"] and "differs" in entries["floor"]
+
+
+@pytest.mark.parametrize("name", ["wan-dense", "flux", "hunyuan"])
+def test_diffusers_own_layers_agree(name):
+    for entries in passes(TINY_SIZE[name], named("auto", "eager", "diffusers", "floor")).values():
+        assert {entry["status"] for entry in entries.values()} == {"ok"}, entries
+        assert "error" in entries["diffusers"]
 
 
 @pytest.mark.parametrize("workload", [RAGGED, TEMPORAL])
@@ -170,8 +177,8 @@ def made_up(device, times):
 def test_targets():
     short = {"temporal-16": {"auto": 1, "eager": 3.5, "compiled": 1.2}}
     assert made_up("cuda", short) == [(3.5, True), (1.2, False)] * 2
-    dense = {"wan-dense": {"auto": 1, "torch": 0.5, "eager": 2, "flex": 0.96}}
-    assert made_up("cuda", dense) == [(0.96, True)] * 2
+    dense = {"wan-dense": {"auto": 1, "torch": 0.5, "eager": 2, "flex": 0.96, "diffusers": 1.05}}
+    assert made_up("cuda", dense) == [(0.96, True), (1.05, False), (None, None)] * 2
     cpu = {name: {"auto": 1, "eager": t} for name, t in zip(CPU_TARGET, (1, 1, 8), strict=True)}
     assert made_up("cpu", cpu) == [(2, True)] * 2
     assert made_up("cpu", {"cpu-short": cpu["cpu-short"]}) == [(None, None)] * 2

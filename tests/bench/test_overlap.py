@@ -50,8 +50,8 @@ def test_rows_and_timeline_on_the_emulated_link(tmp_path, capsys):
 def test_every_row(tmp_path, monkeypatch):
     monkeypatch.setattr(command, "BYTES_GRID", (4, 23, 40))
     found = run_of(tmp_path)["rows"]
-    for name in ("heads", "compiled", "windows", "ring"):
-        assert sum(row["what"].endswith(f"{name}, hidden") for row in found) == 2
+    for name, layers in {"heads": 3, "compiled": 1, "windows": 1, "ring": 1}.items():
+        assert sum(row["what"].endswith(f"{name}, hidden") for row in found) == 2 * layers
     assert all("optional" in row["reason"] for row in found if "reason" in row)
     assert [row["value"] for row in found if "temporal" in row["what"]] == [0, 0]
     assert [row["value"] for row in found if "second call" in row["what"]] == [0, 0]
@@ -86,6 +86,16 @@ def test_a_real_link_a_wrong_contender_and_a_missing_one():
     assert found["auto"]["met"] is False
     assert found["deepspeed"]["met"] is None
     assert "DeepSpeed is optional" in rows.describe(found["deepspeed"])
+
+
+def bytes_of_two_streams():
+    joint = replace(LAYER, qk_norm=True, rope=(4, 0, 0), text=3)
+    return traffic.count(real_link(), [(joint, 1, "heads", "forward+backward")])[0]
+
+
+def test_two_streams_send_their_formula():
+    found = on_ranks(2, bytes_of_two_streams)[0]
+    assert found["bytes"] == found["formula_bytes"]
 
 
 def count_flops():

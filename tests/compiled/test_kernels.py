@@ -19,12 +19,15 @@ from seqfuse.ops.backends.triton_backends import TritonBackend
 from seqfuse.tools.accuracy import evaluate, worst_error
 from tests import ptxrun
 from tests.support import reference
-from tests.support.cases import Case, far
+from tests.support.cases import COGVIDEOX, WAN, Case, NormCase, far
+from tests.support.joint import check_joint
+from tests.support.layers import randomised
 
 BF16, HALF = torch.bfloat16, torch.float16
 STREAMING = ("streaming_forward", "streaming_dq", "streaming_dkdv")
 SHORT = ("short_forward", "short_backward")
 NORM_ROPE = ("norm_rope_forward", "norm_rope_backward")
+ACROSS = ("across_heads_forward", "across_heads_backward")
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,23 @@ VARIANTS = {
         Case((200,), 1, 1, 128, HALF, causal=True, rope="halves", norm=True),
         training=False,
     ),
+    "Wan": Variant(ACROSS, Case((37,), 1, 20, 128, BF16, rope="adjacent", qk_norm=WAN)),
+    "a layer norm across heads of 72, halves": Variant(
+        ACROSS,
+        Case((19,), 2, 3, 72, HALF, rope="halves", qk_norm=NormCase("layer", "across", None, "q")),
+    ),
+    "Flux, separate weights": layer(
+        ("qkv_forward", *NORM_ROPE),
+        Case((140,), 1, 4, 128, BF16, key_heads=2, rope="adjacent", norm=True, width=136,
+             separate="weight bias"),
+    ),
+    "CogVideoX, short": layer(
+        (*ONE_LAUNCH, "short_backward"), replace(LAYER, head_dim=64, norm=False, qk_norm=COGVIDEOX)
+    ),
+    "grouped heads in one launch": layer(
+        (*ONE_LAUNCH, *NORM_ROPE),
+        replace(LAYER, heads=4, key_heads=2, norm=False, qk_norm=COGVIDEOX),
+    ),
     "grouped heads, causal": Variant(
         STREAMING, Case((300,), 1, 4, 64, BF16, causal=True, key_heads=2)
     ),
@@ -115,7 +135,7 @@ def outcome(name):
     torch.manual_seed(0)
     options = case.options()
     if variant.layer:
-        op, tensors, options["num_heads"] = "attention_block", case.block(), case.heads
+        op, tensors, options = "attention_block", case.block(), options | case.block_options()
     else:
         op, options["return_lse"] = "attention", case.lse
         tensors = {key: variant.place(tensor) for key, tensor in case.qkv().items()}
@@ -124,7 +144,7 @@ def outcome(name):
     if variant.mask:
         options["bias"] = torch.rand(variant.mask) < 0.7
 
-    formula = functools.partial(getattr(reference, op), **options)
+    formula = functools.partial(case.assembled(getattr(reference, op), formula=True), **options)
     if p := variant.dropout_p:  # without windows, a token's number is its place
         sizes = case.samples, case.heads, *case.grid, *case.grid
         places = torch.meshgrid(*(torch.arange(n).int() for n in sizes), indexing="ij")
@@ -134,7 +154,7 @@ def outcome(name):
 
     def ours(**given):
         torch.manual_seed(1)
-        return getattr(seqfuse, op)(**given, **options, dropout_p=p)
+        return case.assembled(getattr(seqfuse, op))(**given, **options, dropout_p=p)
 
     with ptxrun.compiled(variant.arch) as runs, seqfuse.use_backend(variant.backend):
         got = results(ours, tensors, variant.training)
@@ -154,6 +174,15 @@ def test_against_float64(kernel, name):
     kernels, error = outcome(name)
     assert kernel in kernels
     assert error.share <= 1, error
+
+
+def test_two_streams_of_two_samples():
+    """Each stream's kernels read and write its own rows of tensors that hold both."""
+    layer = randomised(seqfuse.nn.JointAttention(136, 1, head_dim=64, context_dim=72, qk_norm=True))
+    tensors = {"x": PLAIN.random(2, 130, 136), "context": PLAIN.random(2, 9, 72)}
+    with ptxrun.compiled() as runs, seqfuse.use_backend("fused"):
+        check_joint(layer.to(BF16), tensors, rope=seqfuse.Rope.sequence(139, 64))
+    assert {"qkv_forward", "linear_forward", *NORM_ROPE} <= {run.kernel for run in runs}
 
 
 def test_no_kernel_is_left_out():

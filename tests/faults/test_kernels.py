@@ -116,6 +116,9 @@ def launch_every_kernel(samples, heads, device):
                 with seqfuse.use_backend(backend):
                     layer(x).sum().backward()
                     layer(x, bias=bias.requires_grad_()).sum().backward()
+        across = {"qk_norm": "rms_across_heads", "head_dim": 8, "device": device}
+        with seqfuse.use_backend("triton"):
+            seqfuse.nn.SelfAttention(8 * heads, 2, **across)(x).sum().backward()
     part = new_attended(x, (samples, 1, heads, 8))
     TritonBackend().merge(RunningSoftmax(part.out, part.lse, part.lse), part, None)
 

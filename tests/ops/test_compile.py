@@ -246,7 +246,7 @@ def test_two_checkpoints_may_read_the_same_floats():
 
     def stage(x):
         x = seqfuse.scaled_dot_product_attention(*[layer(x)] * 3)[:, :, None]
-        return seqfuse.attention(x, x, x)[:, :, 0]
+        return seqfuse.attention(x, x, x, rope=seqfuse.Rope.sequence(5, 8, device=DEVICE))[:, :, 0]
 
     def model(x):
         return checkpoint(stage, checkpoint(stage, x, use_reentrant=False), use_reentrant=False)

@@ -1,4 +1,4 @@
-"""A `JointAttention` as a function of plain tensors, on one device or between a split and a gather."""
+"""A `JointAttention` as a function of plain tensors, on one device or on shards."""
 
 import torch
 

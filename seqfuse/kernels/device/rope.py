@@ -23,17 +23,20 @@ def load_table(
     WIDTH: tl.constexpr,
     shape: HeadShape,
     ACCUMULATORS: tl.constexpr,
+    ONCE: tl.constexpr,
 ) -> tl.tensor:
     """One part of cos or sin, with `other` for the channels that do not turn."""
     at, valid = address(table, rows, head)[:, None], rows.valid[:, None]
-    if ACCUMULATORS:
+    if ACCUMULATORS or ONCE:
         # In fours: a tile shaped like q would get q's 8 channels a thread, and so two loads that
         # each use half of every sector.
         FOURS: tl.constexpr = channel.shape[1] // 4
         c = tl.reshape(channel, (1, FOURS, 4))
         c = tl.max_contiguous(tl.multiple_of(c, (1, 1, 4)), (1, 1, 4))
         values = tl.load(at[:, :, None] + c, valid[:, :, None] & (c < WIDTH), other)
-        values = as_accumulator(tl.reshape(values, (at.shape[0], 4 * FOURS)), channel < shape.DIM)
+        values = tl.reshape(values, (at.shape[0], 4 * FOURS))
+        if ACCUMULATORS:
+            values = as_accumulator(values, channel < shape.DIM)
     else:
         values = tl.load(at + channel, valid & (channel < WIDTH), other)
     return values
@@ -46,8 +49,12 @@ def load_angles(
     head: tl.tensor,
     shape: HeadShape,
     ACCUMULATORS: tl.constexpr,
+    ONCE: tl.constexpr = False,
 ) -> Angles:
-    """The angles of one head; with `ACCUMULATORS`, laid out as the results of dots."""
+    """The angles of one head; with `ACCUMULATORS`, laid out as the results of dots.
+
+    If they are loaded `ONCE` for many heads, fewer sectors are worth a change of layout.
+    """
     angles: Angles = ()
     if qk_transform.rope is not None:
         entry, c = tokens.row, channels(shape)
@@ -57,10 +64,10 @@ def load_angles(
         WIDTH: tl.constexpr = qk_transform.rope.WIDTH
         for i in tl.static_range(len(c)):
             cos = load_table(
-                qk_transform.rope.cos, rows, head, c[i], 1.0, WIDTH, shape, ACCUMULATORS
+                qk_transform.rope.cos, rows, head, c[i], 1.0, WIDTH, shape, ACCUMULATORS, ONCE
             )
             sin = load_table(
-                qk_transform.rope.sin, rows, head, c[i], 0.0, WIDTH, shape, ACCUMULATORS
+                qk_transform.rope.sin, rows, head, c[i], 0.0, WIDTH, shape, ACCUMULATORS, ONCE
             )
             angles += ((cos, sin),)
     return angles
@@ -68,13 +75,17 @@ def load_angles(
 
 @device
 def shared_angles(
-    qk_transform: Transform, tokens: Tokens, shape: HeadShape, ACCUMULATORS: tl.constexpr
+    qk_transform: Transform,
+    tokens: Tokens,
+    shape: HeadShape,
+    ACCUMULATORS: tl.constexpr,
+    ONCE: tl.constexpr,
 ) -> Angles:
     """The angles of `tokens`, to load once and use for many heads. Empty unless all share them."""
     shared: Angles = ()
     if qk_transform.rope is not None:
         if not qk_transform.rope.PER_HEAD:
-            shared = load_angles(qk_transform, tokens, 0, shape, ACCUMULATORS)
+            shared = load_angles(qk_transform, tokens, 0, shape, ACCUMULATORS, ONCE)
     return shared
 
 
@@ -88,7 +99,7 @@ def hold_angles(
     """
     held: Angles = ()
     if shape.SMALL:
-        held = shared_angles(qk_transform, tokens, shape, ACCUMULATORS)
+        held = shared_angles(qk_transform, tokens, shape, ACCUMULATORS, False)
     return held
 
 

@@ -124,13 +124,15 @@ def attend_packed(
         tl.store(address(lse, tile.tokens, head), logarithm, mask=tile.tokens.valid)
 
 
-def fitting_tile(name: str, q: Tensor, k: Tensor, spec: Spec) -> Tile | None:
+def fitting_tile(
+    name: str, q: Tensor, k: Tensor, spec: Spec, shared_keys: bool = False
+) -> Tile | None:
     """The tile on which kernel `name` can do this attention, if there is one."""
     if spec.key_groups is not spec.groups or q.shape != k.shape:
         return None
     if spec.key_ranges is not None and spec.key_ranges.starts is not None:
         return None
-    tile = choose_tile(name, q, spec.groups.longest, spec)
+    tile = choose_tile(name, q, spec.groups.longest, spec, shared_keys)
     return tile if spec.groups.longest <= tile.rows else None
 
 

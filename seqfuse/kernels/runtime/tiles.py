@@ -171,7 +171,8 @@ def _block(problem: Problem) -> Tile:
     if _operands_in_registers(problem):
         return Tile(_packed_rows(problem, 3, 0), warps=8, step=32, stages=4, columns=128)
     rows = _packed_rows(replace(problem, length=128), heads=3, squares=0)
-    return Tile(rows, warps=8, step=64, stages=4, columns=256)
+    columns = 128 if problem.shared_keys else 256  # which would spill
+    return Tile(rows, warps=8, step=64, stages=4, columns=columns)
 
 
 def _qkv(problem: Problem) -> Tile:

@@ -154,13 +154,13 @@ class FusedBackend(TritonBackend):
         spec: Spec,
     ) -> None:
         x, projection, out_layer = streams[0]
-        heads, _, head_dim = projection.head_layout
+        heads, key_heads, head_dim = projection.head_layout
         if not any(stream.x.numel() for stream in streams) or spec.across_heads(head_dim):
             super().block(streams, ys, saved, spec)
             return
         if len(streams) == 1:
             out = x.new_empty((*x.shape[:2], heads, head_dim)) if saved is None else saved.out
-            if tile := fitting_tile("block_forward", out, out, spec):
+            if tile := fitting_tile("block_forward", out, out, spec, key_heads < heads):
                 kept = None if saved is None else (*projection.split(saved.qkv), saved.lse)
                 operands = dense_rows(x), _layers(projection), out_layer, ys[0], kept, out
                 block_forward.launch(*operands, spec, tile).run()
