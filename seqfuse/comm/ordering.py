@@ -23,7 +23,7 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from seqfuse.comm.ordered_ops import COPY, REDUCED, TICKET, hold_in_place, new_ticket, ordered_twin
-from seqfuse.core.torch_internals import allow_flop_estimates, outside_modes
+from seqfuse.core.torch_internals import outside_modes
 
 AUTOGRAD = torch._C.DispatchKey.Autograd
 RECOMPUTE = CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE
@@ -48,7 +48,6 @@ def keep_in_order(op: Any, when: Callable[[Mapping[str, Any]], bool] = lambda _:
         # There is no new node while a checkpoint replays its results.
         for node in [node for node in _nodes_after(tracer.graph, last) if node.target is op]:
             hold_in_place(ordered)
-            allow_flop_estimates(ordered)
             _mark_if_in_backward(node)
             first = results if isinstance(results, Tensor) else results[0]
             chain = vars(tracer).setdefault("seqfuse_chain", _Chain())

@@ -135,10 +135,10 @@ def unknown_length(like: Tensor) -> int:
 
 @functools.cache
 def allow_flop_estimates(op: Any) -> None:
-    """Let the partitioner weigh an `op` that returns an `unknown_length`, under a memory budget.
+    """Let the partitioner weigh an `op` whose result has an unknown length or value.
 
-    It runs the op under a flop counter and drops the results. Inductor would then fail on the
-    lengths that no node has returned.
+    Under a memory budget it runs the op in a flop counter, and drops the result. Inductor would
+    then fail on a symbol that no node has returned.
     """
     from torch._guards import detect_fake_mode
     from torch.utils.flop_counter import _FlopCounterMode

@@ -11,6 +11,7 @@ from seqfuse.comm.collectives import all_gather, exchange_and_gather
 from seqfuse.comm.group import rank_and_size
 from seqfuse.comm.ordering import keep_in_order
 from seqfuse.core.derivatives import backward_only
+from seqfuse.core.torch_internals import allow_flop_estimates
 from seqfuse.nn.multihead_attention import input_checks
 
 
@@ -129,6 +130,7 @@ def _lengths(
 
 @_lengths.register_fake
 def _(*arguments: object) -> Tensor:
+    allow_flop_estimates(torch.ops.aten._local_scalar_dense.default)  # which reads each length
     ranks = rank_and_size(str(arguments[-1]))[1]
     return torch.empty(2 * ranks + 1, dtype=torch.int64, device="cpu")
 
