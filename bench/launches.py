@@ -1,6 +1,7 @@
 """The calls whose launches are compiled: the workloads, and each option of the kernels."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -86,6 +87,29 @@ def grouped_heads(dtype: torch.dtype, window: tuple[int, ...] | None) -> None:
         )
 
 
+def sparse(
+    dtype: torch.dtype,
+    pattern: Any,
+    grid: tuple[int, ...] = (30, 48, 80),
+    head_dim: int = 128,
+    text: int = 0,
+    **biases: Callable[[torch.dtype], torch.Tensor],
+) -> None:
+    q = meta(1, math.prod(grid) + text, 8, head_dim, dtype=dtype)
+    options: Any = {name: make(dtype) for name, make in biases.items()}
+    options |= {"pattern": pattern, "causal": isinstance(pattern, seqfuse.Packed)}
+    with seqfuse.use_backend("triton"):
+        backward(*as_tuple(seqfuse.attention(q, q, q, grid=grid, replicated=(0, text), **options)))
+
+
+def swin(dtype: torch.dtype) -> None:
+    """The third stage of Swin-B, shifted."""
+    module = seqfuse.nn.SelfAttention(512, 16, window=(7, 7), shift=(4, 4), device="meta")
+    x, table = meta(64, 14, 14, 512, dtype=dtype), meta(16, 13, 13, dtype=dtype)
+    with seqfuse.use_backend("fused"):
+        backward(module.to(dtype)(x, relative_bias=table))
+
+
 def cross_attention(dtype: torch.dtype) -> None:
     module = seqfuse.nn.CrossAttention(1152, 16, device="meta", dtype=dtype)
     x, text = meta(2, 43200, 1152, dtype=dtype), meta(1, 420, 1152, dtype=dtype)
@@ -145,6 +169,24 @@ OPTIONS: dict[str, Call] = {
     "grouped-heads": partial(grouped_heads, window=None),
     "short-grouped-heads": partial(grouped_heads, window=(1, -1)),
     "joint-samples": partial(layer, replace(FULL_SIZE["flux"], batch=2)),
+    "neighborhood": partial(sparse, pattern=seqfuse.Neighborhood((18, 24, 24))),
+    "sliding-tiles-and-text": partial(
+        sparse,
+        pattern=seqfuse.Neighborhood((18, 24, 24), (6, 8, 8)),
+        text=256,
+        bias=_mask(1, 1, 1, 30 * 48 * 80 + 256),
+    ),
+    "top-blocks": partial(sparse, pattern=seqfuse.TopBlocks((4, 4, 4), 0.125), grid=(16, 28, 52)),
+    "packed": partial(sparse, pattern=seqfuse.Packed([3000, 1096]), grid=(4096,), head_dim=72),
+    "relative-bias": partial(
+        sparse,
+        pattern=seqfuse.Sliding(6, 6),
+        grid=(56, 56),
+        head_dim=64,
+        relative_bias=_learned(8, 13, 13),
+        bias=_learned(1, 1, 1, 56 * 56),
+    ),
+    "swin": swin,
     "cross-attention": cross_attention,
     "head-shard": head_shard,
     "ring-step": ring_step,

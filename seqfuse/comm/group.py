@@ -11,7 +11,7 @@ from seqfuse.core.torch_internals import constant_when_compiled, registered_grou
 
 Group = dist.ProcessGroup | DeviceMesh | None
 WORLD = ""
-STRATEGIES = ("auto", "heads", "ulysses", "windows", "ring")
+STRATEGIES = ("auto", "heads", "ulysses", "windows", "ring", "halo")
 HYBRID = re.compile(r"heads([1-9][0-9]*)xring([1-9][0-9]*)")
 
 
@@ -94,8 +94,8 @@ class SequenceParallel:
         strategy: `"heads"`, also called `"ulysses"`, trades sequence shards for head shards in an
             all-to-all, and back. `"windows"` gives each window to one rank, and moves only the
             tokens that it lacks. `"ring"` sends k and v round the ranks. `"heads4xring2"` is
-            `heads` within groups of 4 ranks, and a ring of 2 such groups. `"auto"` chooses by a
-            cost model.
+            `heads` within groups of 4 ranks, and a ring of 2 such groups. `"halo"` sends a rank
+            only the keys that a sliding pattern lets it see. `"auto"` goes by a cost model.
         chunks: the most pieces that the exchange is pipelined in; a piece has at least one head
             or window per rank. None chooses, and 1 turns overlap off.
 

@@ -45,6 +45,20 @@ def positive_int(name: str, value: int) -> None:
     fit_int64(name, [value])
 
 
+def size(name: str, value: int, least: int, may_be_open: bool = False) -> int:
+    """`value` as a plain int from `least` on, or -1 if it `may_be_open`. It is never symbolic."""
+    if not is_int(value):
+        raise TypeError(f"{name} must be an int, got {value!r}")
+    if torch.compiler.is_compiling():
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        value = cast(int, guard_scalar(value))
+    if not (least <= value < 2**31 or (may_be_open and value == -1)):
+        others = ", or be -1" if may_be_open else ""
+        raise ValueError(f"{name} must lie between {least} and 2**31 - 1{others}, got {value}")
+    return int(value)
+
+
 def head_size(name: str, width: int, num_heads: int) -> int:
     positive_int(name, width)
     positive_int("num_heads", num_heads)

@@ -157,6 +157,12 @@ def constant_when_compiled(function: F) -> F:
     return function
 
 
+def never_compiled(function: F) -> F:
+    """`torch.compiler.disable`, which imports Dynamo only when the function is first called."""
+    disabled: F = torch._disable_dynamo(function)  # type: ignore[attr-defined, assignment]
+    return disabled
+
+
 @constant_when_compiled
 def is_exporting() -> bool:
     """Whether `torch.export` is tracing.

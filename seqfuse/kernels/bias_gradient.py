@@ -10,28 +10,21 @@ import triton.language as tl
 from torch import Tensor
 
 from seqfuse.kernels.device import operands
-from seqfuse.kernels.device.head import all_dots, load_head
 from seqfuse.kernels.device.language import blocks, device, kernel, zeros
-from seqfuse.kernels.device.masks import bias_address, bias_tile, kept_by_row
+from seqfuse.kernels.device.masks import add_to, bias_address
 from seqfuse.kernels.device.operands import (
     Bias,
     DropoutArguments,
     GroupTables,
     HeadShape,
+    Relative,
     Strided,
     strided,
 )
-from seqfuse.kernels.device.pattern import visible
-from seqfuse.kernels.device.scores import Scoring, exp_of, scores_of
-from seqfuse.kernels.device.streaming import (
-    DELTA,
-    LSE,
-    RESCALE,
-    QueryStatistics,
-    longest_keys,
-    stats_of,
-)
-from seqfuse.kernels.device.tokens import find_group, members
+from seqfuse.kernels.device.score_gradient import score_gradient
+from seqfuse.kernels.device.scores import Scoring
+from seqfuse.kernels.device.streaming import QueryStatistics, extents, stats_of
+from seqfuse.kernels.device.tokens import find_group
 from seqfuse.kernels.runtime.launch import Launch, ceil_div, choose_tile
 from seqfuse.layout.spec import Spec
 
@@ -84,6 +77,7 @@ def bias_gradient(
     samples: tl.tensor,
     visits: tl.tensor,
     bias: Bias,
+    relative: Relative,
     drop: DropoutArguments,
     q_tables: GroupTables,
     k_tables: GroupTables,
@@ -108,31 +102,11 @@ def bias_gradient(
             find_group(q_tables, sample, 0, longest_q),
             find_group(k_tables, sample, 0, longest_k),
         )
-        rows = members(q_tables, queries, query, query < queries.length)
-        columns = members(k_tables, keys, key, key < keys.length)
-        k, v = (
-            load_head(K, columns, head // Q_PER_KV, shape),
-            load_head(V, columns, head // Q_PER_KV, shape),
-        )
-        at = stats_of(stats, sample, head, heads, length, True, drop) + query
-        row_lse = tl.load(at + length * LSE, mask=rows.valid, other=0.0)
-        delta = tl.load(at + length * DELTA, mask=rows.valid, other=0.0)
-        rescale = tl.load(at + length * RESCALE, mask=rows.valid, other=0.0)
-
-        dots = all_dots(load_head(Q, rows, head, shape), k, PRECISION)
-        added = bias_tile(bias, sample, head, query[:, None], key[None, :])
-        scores = scores_of(dots, scoring, added, True)
-        allowed = visible(k_tables, query, key, keys.length) & rows.valid[:, None]
-        p = (
-            exp_of(tl.where(allowed, scores - row_lse[:, None], float("-inf")), True)
-            * rescale[:, None]
-        )
-        dp = all_dots(load_head(dO, rows, head, shape), v, PRECISION)
-        if drop is not None:
-            dp = tl.where(
-                kept_by_row(drop, sample, head, query, key[None, :]), dp * drop.scale, 0.0
-            )
-        total += p * (dp - delta[:, None])
+        at = stats_of(stats, sample, head, heads, length, True, drop)
+        total += score_gradient(
+            Q, K, V, dO, at, length, bias, relative, drop, q_tables, k_tables, shape, scoring,
+            queries, keys, query, key, head, Q_PER_KV, PRECISION,
+        )  # fmt: skip
 
     sample, head, query, key = place(
         0, samples, heads, longest_q, longest_k, SUMMED, BLOCK_M, BLOCK_N
@@ -140,9 +114,7 @@ def bias_gradient(
     if SUMMED[2]:
         total = tl.sum(total, 0)[None, :]
     target, inside = bias_address(dbias, sample, head, query[:, None], key[None, :])
-    total += tl.load(target, mask=inside)
-    tl.debug_barrier()  # several warps may load an element that one of them stores
-    tl.store(target, total, mask=inside)
+    add_to(target, total, inside)
 
 
 def launch(
@@ -156,7 +128,7 @@ def launch(
     q = inputs[0]
     samples, length, heads, _ = q.shape
     tile = choose_tile("bias_gradient", q)
-    keys = longest_keys(spec)
+    keys = extents(spec)[2]
     counts = samples, heads, ceil_div(length, tile.rows), ceil_div(keys, tile.columns)
     summed = [size == 1 for size in dbias.shape]
     visits = math.prod(count for count, flag in zip(counts, summed, strict=True) if flag)

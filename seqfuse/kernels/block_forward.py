@@ -81,7 +81,8 @@ def block_forward(
 ) -> None:
     held: Angles = ()
     # Training's stores, a bias and dropout each need the registers that the angles would take.
-    if k_layer is None and lse is None and masks.bias is None and masks.drop is None:
+    PLAIN: tl.constexpr = masks.bias is None and masks.drop is None and masks.numbers is None
+    if k_layer is None and lse is None and PLAIN:
         held = hold_angles(qk_transform, own_tile(packing, heads, BLOCK_M).tokens, shape, True)
     KEY_WIDTH: tl.constexpr = out_layer.INPUTS if k_layer is None else k_layer.OUTPUTS
     Q_PER_KV: tl.constexpr = out_layer.INPUTS // KEY_WIDTH

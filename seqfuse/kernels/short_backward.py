@@ -144,9 +144,9 @@ def short_backward(
     p, inverse, _ = packed_softmax(dots, tile, head, masks, scoring, q[0].dtype)
     p *= inverse[:, None]
     zero = zero_head(shape, BLOCK_M)
-    dv = accumulate(zero, tl.trans(dropped(p, tile, head, masks.drop)), do, PRECISION)
+    dv = accumulate(zero, tl.trans(dropped(p, tile, head, masks)), do, PRECISION)
     store_head(dV, tokens, head, shape, [undropped(part, masks.drop) for part in dv])
-    dp = undropped(dropped(all_dots(do, v, PRECISION), tile, head, masks.drop), masks.drop)
+    dp = undropped(dropped(all_dots(do, v, PRECISION), tile, head, masks), masks.drop)
     delta = tl.sum(p * dp, 1)
     if dlse is not None:
         delta -= tl.load(address(dlse, tokens, head), mask=tokens.valid, other=0.0)

@@ -58,7 +58,7 @@ def short_forward(
     held: Angles = ()
     if ROOMY:
         held = hold_angles(qk_transform, tile.tokens, shape, False)
-    PLAIN: tl.constexpr = masks.bias is None and masks.drop is None
+    PLAIN: tl.constexpr = masks.bias is None and masks.drop is None and masks.numbers is None
     PIPELINED: tl.constexpr = ROOMY and PLAIN and (qk_transform.rope is None or len(held) > 0)
     for head in tl.range(first, end, num_stages=2 if PIPELINED else 1, disable_licm=not PIPELINED):
         if not PIPELINED:

@@ -14,16 +14,24 @@ from seqfuse.kernels.device.head import (
     zero_head,
 )
 from seqfuse.kernels.device.language import blocks, device, kernel
-from seqfuse.kernels.device.masks import bias_tile, kept, undropped
+from seqfuse.kernels.device.masks import added_scores, kept, undropped
 from seqfuse.kernels.device.operands import (
     Bias,
     DropoutArguments,
     GroupTables,
     HeadShape,
+    Relative,
     Strided,
     strided,
 )
-from seqfuse.kernels.device.pattern import first_query, masked_by_key
+from seqfuse.kernels.device.pattern import (
+    first_query,
+    in_pattern,
+    listed_visits,
+    number_of,
+    place_at,
+    walked,
+)
 from seqfuse.kernels.device.scores import (
     Scoring,
     exp_of,
@@ -37,12 +45,13 @@ from seqfuse.kernels.device.streaming import (
     OFFSET,
     RESCALE,
     QueryStatistics,
+    extents,
     locate,
-    longest_keys,
     stats_of,
+    streaming_tile,
 )
-from seqfuse.kernels.device.tokens import Tokens, find_group, members
-from seqfuse.kernels.runtime.launch import Launch, ceil_div, choose_tile, processors
+from seqfuse.kernels.device.tokens import Tokens, find_group
+from seqfuse.kernels.runtime.launch import Launch, ceil_div, processors
 from seqfuse.layout.spec import Spec
 
 # A split of the query range must do enough work to pay for its float32 copy of dK and dV.
@@ -67,6 +76,7 @@ def streaming_dkdv(
     splits: tl.tensor,
     RESCALED: tl.constexpr,
     bias: Bias,
+    relative: Relative,
     drop: DropoutArguments,
     q_tables: GroupTables,
     k_tables: GroupTables,
@@ -92,36 +102,49 @@ def streaming_dkdv(
         return
     queries = find_group(q_tables, sample, group, longest_q)
     key_head, key = slot // splits, tile * BLOCK_N + tl.arange(0, BLOCK_N)
-    tokens = members(k_tables, keys, key, key < keys.length)
+    tokens = walked(k_tables, keys, key, key < keys.length)
     k, v = load_head(K, tokens, key_head, shape), load_head(V, tokens, key_head, shape)
 
-    share = blocks(blocks(queries.length, splits), BLOCK_M) * BLOCK_M
-    begin = slot % splits * share
-    end = tl.minimum(begin + share, queries.length)
-    begin = first_query(k_tables, begin, tile * BLOCK_N)
-    # An empty range takes one masked step. A way around the loop makes ptxas serialise the dots.
-    stop = tl.maximum(end, begin + 1)
-    tl.assume(stop > begin)
+    number = number_of(k_tables, key, tokens.valid)
+    if k_tables.spans is None:
+        share = blocks(blocks(queries.length, splits), BLOCK_M) * BLOCK_M
+        begin = slot % splits * share
+        end = tl.minimum(begin + share, queries.length)
+        begin = first_query(k_tables, begin, tile * BLOCK_N)
 
+    BIASED: tl.constexpr = bias is not None or relative is not None
     dk: Head = zero_head(shape, BLOCK_N)
     dv: Head = zero_head(shape, BLOCK_N)
     for sharer in tl.range(0, Q_PER_KV):  # the query heads that share this key head
         head = key_head * Q_PER_KV + sharer
         at = stats_of(stats, sample, head, heads, length, RESCALED, drop) + queries.start
-        for first in tl.range(begin, stop, BLOCK_M):
-            query = first + tl.arange(0, BLOCK_M)
-            rows: Tokens = members(q_tables, queries, query, query < end)
+        if k_tables.spans is not None:
+            visits = listed_visits(k_tables, queries, q_tables.on_grid, head, tile * BLOCK_N)
+            begin, end = 0, visits.end
+        # An empty range takes one masked step. A way around the loop makes ptxas serialise dots.
+        stop = tl.maximum(end, begin + 1)
+        tl.assume(stop > begin)
+        for turn in tl.range(begin, stop, BLOCK_M):
+            query = turn + tl.arange(0, BLOCK_M)
+            exists = query < end
+            if k_tables.spans is not None:
+                query = place_at(k_tables, q_tables.on_grid, visits, turn) + tl.arange(0, BLOCK_M)
+            rows: Tokens = walked(q_tables, queries, query, exists)
             q, do = load_head(Q, rows, head, shape), load_head(dO, rows, head, shape)
             # Unused queries load as zeros, and add nothing. Unused keys are never stored.
             row_lse = load_stat(at + query, length * LSE, rows)
             dots = all_dots(k, q, PRECISION)  # [keys, queries]
             added = None
-            if bias is not None:
-                added = bias_tile(bias, sample, head, query[None, :], key[:, None])
+            if BIASED:
+                numbers = number_of(q_tables, query, exists)
+                added = added_scores(bias, relative, sample, head, numbers, number, 1)
             scores = scores_of(dots, scoring, added, RESCALED) - row_lse
-            scores = masked_by_key(k_tables, scores, query, key)
-            if bias is not None:  # it may be large for unused queries too
-                scores = tl.where(rows.valid[None, :], scores, float("-inf"))
+            if BIASED or q_tables.CAUSAL or q_tables.low is not None:
+                allowed = tl.full((1, BLOCK_M), 1, tl.int1)
+                if BIASED:  # a bias may be large for unused queries too
+                    allowed = rows.valid[None, :]
+                allowed = in_pattern(allowed, q_tables, k_tables, query, key, exists, 1)
+                scores = tl.where(allowed, scores, float("-inf"))
             p = exp_of(scores, RESCALED)
             if RESCALED:
                 p *= load_stat(at + query, length * RESCALE, rows)
@@ -129,7 +152,7 @@ def streaming_dkdv(
             if drop is not None:
                 factors = load_stat(at + query, length * FACTOR, rows).to(tl.uint32, bitcast=True)
                 offsets = load_stat(at + query, length * OFFSET, rows).to(tl.uint32, bitcast=True)
-                weights = tl.where(kept(drop, factors, offsets, key[:, None]), p, 0.0)
+                weights = tl.where(kept(drop, factors, offsets, number[:, None]), p, 0.0)
             p = through_scores(p, dots, scoring)
             dv = accumulate(dv, weights, do, PRECISION)
             dp = all_dots(v, do, PRECISION)
@@ -156,11 +179,11 @@ def launch(
     are then in the tuple, as `[B, keys, key heads, splits, D]`.
     """
     q, k, _ = inputs
-    samples, length, heads, _ = q.shape
-    keys = longest_keys(spec)
-    tile = choose_tile("streaming_dkdv", q, keys, spec, heads != k.shape[2])
-    programs = samples * spec.groups.count * k.shape[2] * ceil_div(keys, tile.rows)
-    splits = _splits(programs, spec.groups.longest, keys, processors(q.device))
+    samples, length, heads = len(q), stats.values.shape[3], q.shape[2]
+    (groups, queries, keys), sparse = extents(spec), spec.walk.sparse
+    tile = streaming_tile("streaming_dkdv", q, keys, spec, heads != k.shape[2])
+    programs = samples * groups * k.shape[2] * ceil_div(keys, tile.rows)
+    splits = 1 if sparse else _splits(programs, queries, keys, processors(q.device))
     partials: tuple[Tensor, ...] = ()
     if splits > 1:
         shape = *k.shape[:3], splits, k.shape[3]

@@ -20,17 +20,21 @@ from seqfuse.kernels.device.head import (
     zero_head,
 )
 from seqfuse.kernels.device.language import kernel
-from seqfuse.kernels.device.masks import bias_tile, kept_by_row, row_word
+from seqfuse.kernels.device.masks import added_scores, kept_by_row, row_word
 from seqfuse.kernels.device.operands import (
     Bias,
     DropoutArguments,
     GroupTables,
     HeadShape,
+    Relative,
     Strided,
     optional,
 )
 from seqfuse.kernels.device.pattern import (
-    key_limits,
+    first_key,
+    key_visits,
+    number_of,
+    turns,
     visible,
 )
 from seqfuse.kernels.device.scores import (
@@ -48,14 +52,16 @@ from seqfuse.kernels.device.streaming import (
     LSE,
     RESCALE,
     QueryStatistics,
+    extents,
     load_keys,
     own_queries,
     query_programs,
     shared_arguments,
     stats_of,
+    streaming_tile,
 )
 from seqfuse.kernels.device.tokens import address, find_group
-from seqfuse.kernels.runtime.launch import Launch, choose_tile
+from seqfuse.kernels.runtime.launch import Launch
 from seqfuse.layout.spec import LARGE_LSE, Spec
 
 LARGE = tl.constexpr(LARGE_LSE)
@@ -76,6 +82,7 @@ def streaming_dq(
     RESCALED: tl.constexpr,
     SWEEPS: tl.constexpr,
     bias: Bias,
+    relative: Relative,
     drop: DropoutArguments,
     q_tables: GroupTables,
     k_tables: GroupTables,
@@ -115,8 +122,9 @@ def streaming_dq(
     if dLSE is not None:
         dlse = tl.load(address(dLSE, tokens, head), mask=tokens.valid, other=0.0)
     delta = row_dots(widen(do), widen(load_head(out, tokens, head, shape)), False) - dlse
-    entry = queries.start + query
-    at = stats_of(stats, sample, head, heads, length, RESCALED, drop) + entry
+    number = number_of(q_tables, query, tokens.valid)
+    entry = queries.start + number
+    at = stats_of(stats, sample, head, heads, length, RESCALED, drop) + (queries.start + query)
     tl.store(at + length * LSE, row_lse, mask=tokens.valid)
     if drop is not None:
         for word in tl.static_range(2):
@@ -125,28 +133,28 @@ def streaming_dq(
 
     dq: Head = zero_head(shape, BLOCK_M)
     key_head = head // Q_PER_KV
-    unmasked, end = key_limits(k_tables, start, keys.length, BLOCK_M, BLOCK_N)
+    visits = key_visits(q_tables, k_tables, keys, head, start, True, BLOCK_M, BLOCK_N)
     for SWEEP in tl.static_range(1, SWEEPS + 1):
-        row_sum, excess, limits = zero, zero, (0, unmasked, end)
-        if SWEEP < SWEEPS:
-            needed = tl.max(tl.abs(row_lse)) > LARGE
-            limits = (0, tl.where(needed, unmasked, 0), tl.where(needed, end, 0))
+        row_sum, excess = zero, zero
         for MASKED in tl.static_range(2):
-            for first in tl.range(limits[MASKED], limits[MASKED + 1], BLOCK_N):
-                key = first + tl.arange(0, BLOCK_N)
-                k, v = load_keys(K, V, k_tables, keys, key, key_head, shape, MASKED)
-                dots = all_dots(q, k, PRECISION)
+            begin, end = turns(visits, MASKED)
+            if SWEEP < SWEEPS:
+                end = tl.where(tl.max(tl.abs(row_lse)) > LARGE, end, begin)
+            for turn in tl.range(begin, end, BLOCK_N):
+                key = first_key(q_tables, k_tables, visits, turn, MASKED) + tl.arange(0, BLOCK_N)
+                k, v, columns = load_keys(K, V, k_tables, keys, key, key_head, shape, MASKED)
+                dots, numbers = all_dots(q, k, PRECISION), number_of(k_tables, key, columns.valid)
                 added = None
-                if bias is not None:
-                    added = bias_tile(bias, sample, head, query[:, None], key[None, :])
+                if bias is not None or relative is not None:
+                    added = added_scores(bias, relative, sample, head, number, numbers, 0)
                 scores = scores_of(dots, scoring, added, RESCALED) - row_lse[:, None]
                 if MASKED:
-                    allowed = visible(k_tables, query, key, keys.length)
+                    allowed = visible(q_tables, k_tables, query, key, columns)
                     scores = tl.where(allowed, scores, float("-inf"))
                 p = exp_of(scores, RESCALED)
                 sloped, dp = through_scores(p, dots, scoring), all_dots(do, v, PRECISION)
                 if drop is not None:
-                    keep = kept_by_row(drop, sample, head, entry, key[None, :])
+                    keep = kept_by_row(drop, sample, head, entry, numbers[None, :])
                     dp = tl.where(keep, dp * drop.scale, 0.0)
                 dp -= delta[:, None]
                 if RESCALED:
@@ -176,13 +184,14 @@ def launch(
     """
     q, k, _ = inputs
     samples, length, heads, _ = q.shape
+    length = length if spec.walk.sparse is None else extents(spec)[1]
     # Half precision rounds the weights by more than scores of 1e4 cost them.
     exacting = q.dtype == torch.float32 and not spec.partial
-    rescaled = exacting or spec.bias is not None
+    rescaled = exacting or spec.bias is not None or spec.relative is not None
     kinds = ALL_STATS if rescaled or spec.dropout is not None else RESCALE
     stats = result[1].new_empty((samples, heads, kinds.value, length))
-    shared = shared_arguments(q, k, spec)
-    tile = choose_tile("streaming_dq", q, spec.groups.longest, spec)
+    shared = shared_arguments(q, k, spec, backward=True)
+    tile = streaming_tile("streaming_dq", q, spec.groups.longest, spec)
     tensors = map(optional, (*inputs, *result, *cotangents, dq))
     arguments = *tensors, stats, length, rescaled, 1 + exacting, *shared
     programs = query_programs(q, spec, tile.rows)

@@ -17,17 +17,21 @@ from seqfuse.kernels.device.head import (
     zero_head,
 )
 from seqfuse.kernels.device.language import device, hidden_zero, kernel
-from seqfuse.kernels.device.masks import bias_tile, kept_by_row, undropped
+from seqfuse.kernels.device.masks import added_scores, kept_by_row, undropped
 from seqfuse.kernels.device.operands import (
     Bias,
     DropoutArguments,
     GroupTables,
     HeadShape,
+    Relative,
     Strided,
     strided,
 )
 from seqfuse.kernels.device.pattern import (
-    key_limits,
+    first_key,
+    key_visits,
+    number_of,
+    turns,
     visible,
 )
 from seqfuse.kernels.device.scores import (
@@ -43,9 +47,10 @@ from seqfuse.kernels.device.streaming import (
     own_queries,
     query_programs,
     shared_arguments,
+    streaming_tile,
 )
 from seqfuse.kernels.device.tokens import address, find_group
-from seqfuse.kernels.runtime.launch import Launch, choose_tile
+from seqfuse.kernels.runtime.launch import Launch
 from seqfuse.layout.spec import Spec
 
 
@@ -70,6 +75,7 @@ def streaming_forward(
     out: Strided,
     lse: Strided,
     bias: Bias,
+    relative: Relative,
     drop: DropoutArguments,
     q_tables: GroupTables,
     k_tables: GroupTables,
@@ -96,27 +102,29 @@ def streaming_forward(
     acc: Head = zero_head(shape, BLOCK_M)
     row_max = tl.full((BLOCK_M,), float("-inf"), tl.float32)
     row_sum = tl.full((BLOCK_M,), 0.0, tl.float32)
-    NATURAL: tl.constexpr = bias is not None or q[0].dtype == tl.float32
+    BIASED: tl.constexpr = bias is not None or relative is not None
+    NATURAL: tl.constexpr = BIASED or q[0].dtype == tl.float32
     # Unmasked blocks may scale after the maximum, in one multiply-add: right for a positive scale.
     LATE_SCALE: tl.constexpr = scoring.LINEAR and not NATURAL
     factor, key_head = in_score_units(tl.cast(scoring.scale, tl.float32), NATURAL), head // Q_PER_KV
-    unmasked, end = key_limits(k_tables, start, keys.length, BLOCK_M, BLOCK_N)
-    limits = (0, tl.where(factor > 0, unmasked, 0), end)
+    visits = key_visits(q_tables, k_tables, keys, head, start, factor > 0, BLOCK_M, BLOCK_N)
+    number = number_of(q_tables, query, tokens.valid)
     for MASKED in tl.static_range(2):
-        # The masked blocks are one or two, and not worth a pipeline's registers.
-        for first in tl.range(
-            limits[MASKED], limits[MASKED + 1], BLOCK_N, num_stages=1 if MASKED else None
+        begin, end = turns(visits, MASKED)
+        # Without lists the masked blocks are one or two, and not worth a pipeline's registers.
+        for turn in tl.range(
+            begin, end, BLOCK_N, num_stages=1 if MASKED and q_tables.spans is None else None
         ):
-            key = first + tl.arange(0, BLOCK_N)
-            k, v = load_keys(K, V, k_tables, keys, key, key_head, shape, MASKED)
-            dots = all_dots(q, k, PRECISION)
+            key = first_key(q_tables, k_tables, visits, turn, MASKED) + tl.arange(0, BLOCK_N)
+            k, v, columns = load_keys(K, V, k_tables, keys, key, key_head, shape, MASKED)
+            dots, numbers = all_dots(q, k, PRECISION), number_of(k_tables, key, columns.valid)
             if MASKED or not LATE_SCALE:
                 added = None
-                if bias is not None:
-                    added = bias_tile(bias, sample, head, query[:, None], key[None, :])
+                if BIASED:
+                    added = added_scores(bias, relative, sample, head, number, numbers, 0)
                 scores = scores_of(dots, scoring, added, NATURAL)
                 if MASKED:
-                    allowed = visible(k_tables, query, key, keys.length)
+                    allowed = visible(q_tables, k_tables, query, key, columns)
                     scores = tl.where(allowed, scores, float("-inf"))
                 new_max = tl.maximum(row_max, tl.max(scores, 1))
                 reference = finite(new_max)
@@ -129,13 +137,13 @@ def streaming_forward(
                 decay = tl.exp2((row_max - new_max) * factor)
             row_max, row_sum = new_max, row_sum * decay + tl.sum(weights, 1)
             if drop is not None:
-                keep = kept_by_row(drop, sample, head, queries.start + query, key[None, :])
+                keep = kept_by_row(drop, sample, head, queries.start + number, numbers[None, :])
                 weights = tl.where(keep, weights, 0.0)
             acc = accumulate(rows_scaled(acc, decay, shape), weights, v, PRECISION)
         if not MASKED and LATE_SCALE:  # that loop kept its maximum unscaled
-            row_max = tl.where(limits[1] > 0, row_max * factor, row_max)
+            row_max = tl.where(visits.stop > visits.start, row_max * factor, row_max)
 
-    program = tl.program_id(0) + hidden_zero(end)  # found anew: kept, the tokens would spill
+    program = tl.program_id(0) + hidden_zero(visits.end)  # found anew: kept, the tokens would spill
     group, head, queries, start, tokens = own_queries(
         program, q_tables, groups, heads, longest_q, BLOCK_M
     )
@@ -147,6 +155,6 @@ def streaming_forward(
 def launch(inputs: tuple[Tensor, Tensor, Tensor], out: Tensor, lse: Tensor, spec: Spec) -> Launch:
     """The launch that fills `out` and `lse`."""
     q, k, _ = inputs
-    tile = choose_tile("streaming_forward", q, spec.groups.longest, spec)
-    arguments = *map(strided, (*inputs, out, lse)), *shared_arguments(q, k, spec)
+    tile = streaming_tile("streaming_forward", q, spec.groups.longest, spec)
+    arguments = *map(strided, (*inputs, out, lse)), *shared_arguments(q, k, spec, backward=False)
     return Launch(streaming_forward, tile, query_programs(q, spec, tile.rows), arguments)

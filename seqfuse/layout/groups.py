@@ -77,12 +77,20 @@ class Members:
 
 
 @cached
-def members(grid: Grid, window: tuple[int, ...] | None, shift: tuple[int, ...] | None) -> Members:
-    """Cut `grid` into windows: coordinate c is in window `(c + shift) // size`, -1 is the axis."""
+def members(
+    grid: Grid,
+    window: tuple[int, ...] | None,
+    shift: tuple[int, ...] | None,
+    shape: tuple[int, ...] | None = None,
+) -> Members:
+    """Cut `grid` into windows: coordinate c is in window `(c + shift) // size`, -1 is the axis.
+
+    `shape` is the grid that the windows lie on, if `grid` holds its tokens flat.
+    """
     everything = torch.arange(grid.tokens, device="cpu")
     if grid.tokens == 0:
         return Members(everything.new_zeros(1), everything, everything)
-    number = _window_numbers(grid.shape, window, shift)
+    number = _window_numbers(shape or grid.shape, window, shift)
     sizes, ranking = torch.bincount(number).sort(descending=True, stable=True)
     group = inverse(ranking)[number]
     by_token = group, inverse(group.argsort(stable=True))
@@ -95,12 +103,14 @@ def token_groups(
     window: tuple[int, ...] | None,
     shift: tuple[int, ...] | None,
     device: torch.device,
+    shape: tuple[int, ...] | None = None,
 ) -> Groups:
     if grid.tokens == 0:
         return Groups((), None, None)
     if window is None and grid.row_major:
         return equal_groups(1, grid.tokens)
-    return members(grid, window, shift).among(torch.arange(grid.tokens, device="cpu"), device)[0]
+    everything = torch.arange(grid.tokens, device="cpu")
+    return members(grid, window, shift, shape).among(everything, device)[0]
 
 
 @cached  # backends key their own tables on the object

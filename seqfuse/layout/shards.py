@@ -49,6 +49,12 @@ class Grid:
         across = math.prod(n for axis, n in enumerate(self.shape) if axis != self.axis)
         return tuple(size * across for size in self.shards)
 
+    def own_rows(self, rank: int, ends: tuple[int, int]) -> tuple[slice, slice, slice]:
+        """The rows of each part that a rank holds. The first and last shards include the ends."""
+        (front, between, back), sizes = part_rows(self.tokens, ends), self.shard_tokens
+        start, end = sum(sizes[:rank]), sum(sizes[: rank + 1])
+        return front, slice(max(start, between.start), min(end, between.stop)), back
+
     @property
     def row_major(self) -> bool:
         return len(self.shards) < 2 or math.prod(self.shape[: self.axis]) == 1

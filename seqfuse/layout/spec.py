@@ -13,15 +13,22 @@ from torch import Tensor
 
 from seqfuse.core.dtypes import wide
 from seqfuse.layout.cache import cached, capturing, lasting
-from seqfuse.layout.groups import Groups
+from seqfuse.layout.cached_keys import CachedKeys
+from seqfuse.layout.groups import Groups, equal_groups
 from seqfuse.layout.patterns import Walk
 from seqfuse.layout.qk_norm import NO_NORMS, Norms
+from seqfuse.layout.relative import RelativeBias
 from seqfuse.layout.shards import FRONT, SHARD, Grid, part_rows
+from seqfuse.layout.sparse.rules import NAMES
+from seqfuse.layout.sparse.walk import SparseWalk
 
 # A weight that backward rebuilds from a log-sum-exp of x is off by about x roundings.
 LARGE_LSE = 64.0
 # The features that change q and k before attention.
 TRANSFORMS = frozenset({"qk_norm", "rope"})
+# The features that need a sparse walk.
+GLOBAL_TOKENS, MASKED_WINDOW = "global tokens", "a bias or key_lengths with a window"
+SPARSE = NAMES | {"relative_bias", GLOBAL_TOKENS, MASKED_WINDOW}
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,6 +149,8 @@ class Spec:
     centred: bool = False  # whether the norms are layer norms
     rotary: Rotary | None = None
     bias: Tensor | None = None  # [B or 1, heads or 1, Lq or 1, Lk or 1]
+    relative: RelativeBias | None = None  # only with a sparse walk
+    cached: CachedKeys | None = None
     key_ranges: KeyRanges | None = None
     dropout: Dropout | None = None
     # These are only some of the queries' keys. Backward is given the output and the log-sum-exp
@@ -167,12 +176,27 @@ class Spec:
         context = self.context is not None and self.context.norms.across_heads(head_dim)
         return context or self.norms.across_heads(head_dim)
 
-    def alike_for_all_heads(self, head_dim: int) -> bool:
-        """Whether every head of every token is normalised alone, and with the same parameters.
+    @property
+    def chooses(self) -> bool:
+        """Whether q and k decide which pairs are allowed."""
+        return self.walk.sparse is not None and self.walk.sparse.chooses
 
-        Only then can an attention kernel do it to the head that it has loaded.
+    def fusable(self, head_dim: int) -> bool:
+        """Whether an attention kernel can normalise and rotate the head that it has loaded.
+
+        Every head must be normalised alone and alike, and nothing else may need the result.
         """
-        return self.context is None and not self.norms.across_heads(head_dim)
+        needed = self.cached is not None or self.chooses
+        return not (needed or self.context is not None or self.norms.across_heads(head_dim))
+
+    def along(self, sparse: SparseWalk | None) -> "Spec":
+        """The same attention with another sparse walk."""
+        return replace(self, walk=replace(self.walk, sparse=sparse))
+
+    def over(self, keys: int) -> "Spec":
+        """The same attention over so many `keys`, once the cached ones are among them."""
+        walk = replace(self.walk, key_groups=equal_groups(1, keys))
+        return replace(self, walk=walk, cached=None, features=self.features - {"cache"})
 
     def for_part(self, part: int, rows: slice) -> "Spec":
         """Norm and RoPE for memory that holds only `rows`, which lie in one part of a sequence."""
@@ -200,11 +224,11 @@ class Spec:
         plain = self.features - TRANSFORMS
         return replace(self, features=plain, norms=NO_NORMS, context=None, rotary=None)
 
-    def for_tokens(self, groups: Groups, keys: Groups, rows: Tensor, entries: Tensor) -> "Spec":
+    def for_tokens(self, walk: Walk, rows: Tensor, entries: Tensor) -> "Spec":
         """The same attention in memory that holds only `rows`, whose table holds `entries`."""
-        rotary = self.rotary and self.rotary.at(rows)
-        dropout = self.dropout and replace(self.dropout, entries=entries)
-        walk = replace(self.walk, groups=groups, key_groups=keys)
+        rotary, dropout = self.rotary and self.rotary.at(rows), self.dropout
+        if dropout is not None and walk.sparse is None:
+            dropout = replace(dropout, entries=entries)
         return replace(self, walk=walk, rotary=rotary, dropout=dropout)
 
     def for_heads(self, heads: slice) -> "Spec":
@@ -217,7 +241,11 @@ class Spec:
             bias = part(bias, 1, heads)
         if dropout is not None:
             dropout = replace(dropout, first_head=dropout.first_head + heads.start)
-        return replace(self, rotary=rotary, bias=bias, dropout=dropout)
+        relative = self.relative and replace(self.relative, table=self.relative.table[heads])
+        cached, sparse = self.cached and self.cached.for_heads(heads), self.walk.sparse
+        spec = self if sparse is None else self.along(sparse.for_heads(heads))
+        masks = {"bias": bias, "relative": relative, "dropout": dropout}
+        return replace(spec, rotary=rotary, cached=cached, **masks)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True, eq=False)
@@ -227,28 +255,31 @@ class SpecGrads:
     norms: Norms = NO_NORMS
     context_norms: Norms | None = None  # None if the spec has no `context`
     bias: Tensor | None = None
+    relative: Tensor | None = None
 
     @classmethod
-    def zeros(cls, spec: Spec, bias: bool) -> "SpecGrads":
-        """Sums of at least float32 for the norms' parameters, and for the bias if `bias`."""
+    def zeros(cls, spec: Spec, bias: bool, relative: bool = False) -> "SpecGrads":
+        """Sums of at least float32 for the norms' parameters, and for each bias that is wanted."""
 
         def zeros(like: Tensor) -> Tensor:
             return like.new_zeros(like.shape, dtype=wide(like.dtype))
 
         context = None if spec.context is None else spec.context.norms.map(zeros)
-        wanted = bias and spec.bias is not None
-        return cls(
-            spec.norms.map(zeros), context, zeros(cast(Tensor, spec.bias)) if wanted else None
-        )
+        of_bias = zeros(spec.bias) if bias and spec.bias is not None else None
+        of_table = zeros(spec.relative.table) if relative and spec.relative is not None else None
+        return cls(spec.norms.map(zeros), context, of_bias, of_table)
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
         """The sums, in the order of the learned options of `ops/options.py`."""
         q, k, *biases = self.norms.tensors
-        return q, k, self.bias, *biases, *(self.context_norms or NO_NORMS).tensors
+        return q, k, self.bias, *biases, *(self.context_norms or NO_NORMS).tensors, self.relative
 
     def for_heads(self, heads: slice) -> "SpecGrads":
-        return self if self.bias is None else replace(self, bias=part(self.bias, 1, heads))
+        bias = None if self.bias is None else part(self.bias, 1, heads)
+        return replace(
+            self, bias=bias, relative=None if self.relative is None else self.relative[heads]
+        )
 
     def for_part(self, part: int) -> "SpecGrads":
         """The sums for `Spec.for_part`."""

@@ -12,10 +12,11 @@ from seqfuse.core.records import replaced
 from seqfuse.core.tensors import Device
 from seqfuse.layout.heads import HeadLayout
 from seqfuse.layout.rope import Rope
+from seqfuse.layout.sparse.rules import UserPattern
 from seqfuse.nn.children import Children, head_layout
 from seqfuse.nn.norm import ACROSS_HEADS, NormChildren, new_norms, reason_to_call_norms
 from seqfuse.nn.self_attention import described
-from seqfuse.ops import api, attention_checks
+from seqfuse.ops import api, attention_checks, pattern_checks
 from seqfuse.ops.request import Request, checked_softcap
 
 
@@ -47,6 +48,8 @@ class JointAttention(nn.Module):
         *,
         context_dim: int | None = None,
         context_first: bool = True,
+        window: Sequence[int] | None = None,
+        shift: Sequence[int] | None = None,
         causal: bool = False,
         qkv_bias: bool = True,
         qk_norm: bool | str = False,
@@ -60,6 +63,7 @@ class JointAttention(nn.Module):
         head_dim: int | None = None,
         out_bias: bool = True,
         scale: float | None = None,
+        pattern: UserPattern | None = None,
     ) -> None:
         super().__init__()
         layout = head_layout(dim, num_heads, num_kv_heads, head_dim)
@@ -70,6 +74,9 @@ class JointAttention(nn.Module):
         for name, value in (flags | {"qkv_bias": qkv_bias, "out_bias": out_bias}).items():
             checks.flag(name, value)
         attention_checks.parallel_type(parallel)
+        attention_checks.window(window, shift, None)
+        pattern_checks.of_module(pattern, window, causal)
+        self.window, self.shift, self.pattern = checks.frozen(window), checks.frozen(shift), pattern
         self.context_first, self.causal, self.parallel = context_first, causal, parallel
         self.dropout = checks.number("dropout", dropout, 0, 1)
         self.softcap = checked_softcap(softcap)
@@ -94,13 +101,22 @@ class JointAttention(nn.Module):
         bias: Tensor | None = None,
         key_lengths: Tensor | Sequence[int] | None = None,
         shard_sizes: Sequence[int] | None = None,
+        pattern: UserPattern | None = None,
+        grid: Sequence[int] | None = None,
+        relative_bias: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """`x[B, L, dim]` and `context[B, M, context_dim]`, each to the same shape.
 
         The keywords are those of `seqfuse.attention`. `rope`, `bias` and `key_lengths` cover the
-        whole sequence of both streams, and `shard_sizes` only `x`.
+        whole sequence of both streams, and `shard_sizes` only `x`. A window, a pattern or a
+        relative bias needs the `grid` of x, and the context's tokens are then global.
         """
         request = Request(
+            window=self.window,
+            shift=self.shift,
+            pattern=self.pattern if pattern is None else pattern,
+            grid=grid,
+            relative_bias=relative_bias,
             causal=self.causal,
             scale=checks.constant(self.scale),
             bias=bias,
@@ -127,7 +143,7 @@ class JointAttention(nn.Module):
         return joint_attention(children, (x, context), layout, self.context_first, request)
 
     def extra_repr(self) -> str:
-        options = "causal", "dropout", "scale", "softcap", "parallel"
+        options = "window", "shift", "pattern", "causal", "dropout", "scale", "softcap", "parallel"
         return f"{described(self, *options)}, context_first={self.context_first}"
 
 

@@ -13,9 +13,11 @@ from seqfuse.core.records import replaced
 from seqfuse.core.tensors import Device, is_dtensor
 from seqfuse.layout.heads import HeadLayout
 from seqfuse.layout.rope import Rope
+from seqfuse.layout.sparse.rules import UserPattern
 from seqfuse.nn.children import Children, head_layout
 from seqfuse.nn.norm import ACROSS_HEADS, NormChildren, new_norms, reason_to_call_norms
-from seqfuse.ops import api, attention_checks
+from seqfuse.ops import api, attention_checks, pattern_checks
+from seqfuse.ops.kv_cache import KVCache
 from seqfuse.ops.request import Request, checked_softcap, unwrap
 
 
@@ -34,6 +36,7 @@ class SelfAttention(nn.Module):
         num_kv_heads: the heads of k and v, a divisor of `num_heads`; by default, as many.
         head_dim: the size D of a head; `dim / num_heads` by default.
         scale: of the scores; `D ** -0.5` by default.
+        pattern: a sliding or sparse pattern, in place of `window`.
 
     The state is `qkv`, `q_norm`, `k_norm` and `proj`, as in Open-Sora's attention.
 
@@ -47,6 +50,7 @@ class SelfAttention(nn.Module):
     softcap: float | None = None
     scale: float | None = None
     num_kv_heads: int | None = None
+    pattern: UserPattern | None = None
     norm_across_heads = False
 
     def __init__(
@@ -69,11 +73,13 @@ class SelfAttention(nn.Module):
         head_dim: int | None = None,
         out_bias: bool = True,
         scale: float | None = None,
+        pattern: UserPattern | None = None,
     ) -> None:
         super().__init__()
         layout = head_layout(dim, num_heads, num_kv_heads, head_dim)
         _, self.num_kv_heads, self.head_dim = layout
         attention_checks.window(window, shift, None)
+        pattern_checks.of_module(pattern, window, causal)
         for name, value in (("causal", causal), ("qkv_bias", qkv_bias), ("out_bias", out_bias)):
             checks.flag(name, value)
         attention_checks.parallel_type(parallel)
@@ -81,6 +87,7 @@ class SelfAttention(nn.Module):
         self.window = None if window is None else tuple(window)
         self.shift = None if shift is None else tuple(shift)
         self.dropout = checks.number("dropout", dropout, 0, 1)
+        self.pattern = pattern
         self.softcap = checked_softcap(softcap)
         self.scale = None if scale is None else checks.number("scale", scale)
         norms = new_norms(qk_norm, layout, norm_eps, device, dtype)
@@ -99,11 +106,22 @@ class SelfAttention(nn.Module):
         key_lengths: Tensor | Sequence[int] | None = None,
         shard_sizes: Sequence[int] | None = None,
         replicated: Sequence[int] = (0, 0),
+        pattern: UserPattern | None = None,
+        grid: Sequence[int] | None = None,
+        relative_bias: Tensor | None = None,
+        cache: KVCache | None = None,
     ) -> Tensor:
-        """`[B, *grid, C]` to the same shape. The keywords are those of `seqfuse.attention`."""
+        """`[B, *grid, C]` to the same shape. The keywords are those of `seqfuse.attention`.
+
+        A `pattern` replaces the module's.
+        """
         request = Request(
             window=self.window,
             shift=self.shift,
+            pattern=self.pattern if pattern is None else pattern,
+            grid=grid,
+            relative_bias=relative_bias,
+            cache=cache,
             causal=self.causal,
             bias=bias,
             key_lengths=key_lengths,
@@ -121,7 +139,7 @@ class SelfAttention(nn.Module):
 
     def extra_repr(self) -> str:
         return described(
-            self, "window", "shift", "causal", "dropout", "scale", "softcap", "parallel"
+            self, "window", "shift", "pattern", "causal", "dropout", "scale", "softcap", "parallel"
         )
 
 

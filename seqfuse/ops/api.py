@@ -13,15 +13,17 @@ from seqfuse.core.autocast import NO_CONTEXT, autocast_all, without_autocast
 from seqfuse.core.records import replaced
 from seqfuse.core.tensors import is_dtensor
 from seqfuse.core.torch_internals import any_autocast_enabled, below_autograd
-from seqfuse.layout import cache
+from seqfuse.layout.cache import TABLES
 from seqfuse.layout.heads import HeadLayout
 from seqfuse.layout.qk_norm import QKNorm
 from seqfuse.layout.rope import Rope
+from seqfuse.layout.sparse.rules import UserPattern
 from seqfuse.ops import attention_checks, attention_op, block_op, eager
 from seqfuse.ops.backends import selection
 from seqfuse.ops.call import Call
+from seqfuse.ops.kv_cache import KVCache
 from seqfuse.ops.library import AttentionOp, Tensors
-from seqfuse.ops.options import Options, tensors_of, without_tensors
+from seqfuse.ops.options import Options, needs_one_grid, tensors_of, without_tensors
 from seqfuse.ops.request import NORM_EPS, option_tensors, options_of, unwrap
 from seqfuse.ops.request import Request as Request
 
@@ -48,31 +50,43 @@ def attention(
     replicated: Sequence[int] = (0, 0),
     softcap: float | None = None,
     qk_norm: QKNorm | None = None,
+    pattern: UserPattern | None = None,
+    grid: Sequence[int] | None = None,
+    relative_bias: Tensor | None = None,
+    cache: KVCache | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Softmax attention within the windows of a token grid.
+    """Softmax attention on a token grid: full, within windows, or by a sliding or sparse pattern.
 
     Args:
         q: `[B, *grid, heads, D]`.
-        k, v: like `q`, with as many heads or a divisor of that. Without `window` and `rope` they
-            may have any length.
+        k, v: like `q`, with as many heads or a divisor of that. In full attention without `rope`,
+            and under `Sliding` on one axis, they may have any length.
         window: a size for each grid axis, or -1 for all of it. Coordinate c is in window
             `(c + shift) // size`; nothing wraps around. None is full attention.
         causal: a query sees the keys up to its own place in its window, in row-major order.
         scale: of the scores; `D ** -0.5` by default.
         bias: broadcastable to `[B, heads, Lq, Lk]` over the flattened grids. Boolean (True is
-            attend), or added to the scores. Not with a window.
-        key_lengths: `[B]`; each sample attends to that many of its first keys. Not with a window.
+            attend), or added to the scores.
+        key_lengths: `[B]`; each sample attends to that many of its first keys.
         rope: tables over the global grid that rotate q and k.
         return_lse: also return the log-sum-exp of the scores, `[B, *grid, heads]`.
         parallel: q, k and v are this rank's shards. `bias`, `key_lengths` and `rope` still
             describe the whole sequence. For DTensors it follows from their placements, which the
             result gets too.
         shard_sizes: every rank's length along `parallel.dim`. Saves exchanging them.
-        replicated: on a 1-D grid without a window, every rank holds these many tokens before
+        replicated: with flat tokens, every rank holds these many tokens before
             and after its shard, such as text. The sequence is `[front, *shards, back]`, and
             `shard_sizes` leaves them out. Their gradient is complete once summed over the ranks.
+            With `grid` they are global tokens, which see and are seen by every token.
         softcap: t > 0 makes a score `t·tanh(scale·q·k / t)`, before the bias and the masks.
         qk_norm: normalises q and k, before `rope`.
+        pattern: a `Neighborhood`, `Sliding`, `ChunkCausal`, `BlockSparse`, `TopBlocks` or `Packed`,
+            in place of `window`.
+        grid: for flat input `[B, front + tokens + back, ...]`, the global shape of the tokens
+            between the replicated ones. `rope` then covers the flat sequence.
+        relative_bias: `[heads, 2·r + 1 for each grid axis]`. A score gains the entry at
+            `clamp(query - key, -r, r) + r`. With `window`, `Neighborhood`, `Sliding` or neither.
+        cache: the input is one chunk of frames, which also attends to the frames in the cache.
 
     Returns:
         A tensor shaped like `q`. A query with no key gives zeros, and a log-sum-exp of -inf.
@@ -85,6 +99,7 @@ def attention(
     request = Request(
         window, shift, causal, scale, bias, key_lengths, rope, dropout_p,
         parallel, shard_sizes, replicated, return_lse, softcap=softcap, qk_norm=qk_norm,
+        pattern=pattern, grid=grid, relative_bias=relative_bias, cache=cache,
     )  # fmt: skip
     out, lse = attend(q, k, v, request)
     return (out, lse) if return_lse else out
@@ -115,6 +130,10 @@ def attention_block(
     softcap: float | None = None,
     qk_norm: QKNorm | None = None,
     num_kv_heads: int | None = None,
+    pattern: UserPattern | None = None,
+    grid: Sequence[int] | None = None,
+    relative_bias: Tensor | None = None,
+    cache: KVCache | None = None,
 ) -> Tensor:
     """A whole self-attention layer: QKV projection, QK norm, RoPE, attention, output projection.
 
@@ -142,7 +161,7 @@ def attention_block(
     request = Request(
         window, shift, causal, scale, bias, key_lengths, rope, dropout_p,
         parallel, shard_sizes, replicated, False, q_norm_weight, k_norm_weight, norm_eps, softcap,
-        qk_norm, num_kv_heads,
+        qk_norm, num_kv_heads, pattern, grid, relative_bias, cache,
     )  # fmt: skip
     return attend_block(x, (qkv_weight, qkv_bias), (out_weight, out_bias), num_heads, request)
 
@@ -257,7 +276,7 @@ def _run(
             options = check(operands, heads, request)
         return op(operands, options)
 
-    known: _Checked | None = cache.TABLES.find(key)
+    known: _Checked | None = TABLES.find(key)
     if known is None:
         with raising_together(peers):
             options = check(operands, heads, request)
@@ -284,19 +303,18 @@ def _remember(
         call = op.prepare(operands, options) if peers is None else None
         return _Checked(without_tensors(options), has_tensors, call)
 
-    return cache.TABLES.get(key, build, prepared=True)
+    return TABLES.get(key, build, prepared=True)
 
 
 def _check_attention(operands: Tensors, _: None, request: Request) -> Options:
     q, k, v = operands
     attention_checks.qkv(q, k, v, request.packed)
-    for name in ("window", "rope", "shard_sizes"):
-        if getattr(request, name) is not None:
-            attention_checks.same_grid(q, k, name)
-    if request.replicated not in ((0, 0), [0, 0]):
-        attention_checks.same_grid(q, k, "replicated")
+    if request.shard_sizes is not None:
+        attention_checks.same_grid(q, k, "shard_sizes")
     layout = HeadLayout(q.shape[-2], k.shape[-2], q.shape[-1])
     options = options_of(request, operands, q.shape[1:-2], layout)
+    if because := needs_one_grid(options, max(q.dim(), k.dim()) - 3):
+        attention_checks.same_grid(q, k, because)
     if request.parallel is not None and request.parallel.dim > k.dim() - 3:
         raise ValueError(f"k {tuple(k.shape)} has no grid axis {request.parallel.dim} to shard")
     return options

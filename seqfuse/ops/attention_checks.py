@@ -210,18 +210,14 @@ def parallel_type(value: SequenceParallel | None) -> None:
         )
 
 
-def replicated(
-    value: Sequence[int], grid: Sequence[int], window: Sequence[int] | None
-) -> tuple[int, int]:
+def replicated(value: Sequence[int], grid: Sequence[int]) -> tuple[int, int]:
     if not isinstance(value, (list, tuple)) or len(value) != 2 or not all(map(is_int, value)):
         raise TypeError(f"replicated must be two ints, (front, back), got {value!r}")
     front, back = frozen(value) or ()
     if front == 0 and back == 0:
         return 0, 0
-    if len(grid) != 1 or window is not None:
-        raise ValueError(
-            f"replicated needs a 1-D grid and no window, got grid {tuple(grid)} and window {window}"
-        )
+    if len(grid) != 1:
+        raise ValueError(f"replicated needs a 1-D grid of flat tokens, got {tuple(grid)}")
     if front < 0 or back < 0 or front + back > grid[0]:
         raise ValueError(
             f"replicated must be at least 0 and fit into the input's {grid[0]} tokens, got {value}"

@@ -58,7 +58,7 @@ class Attention(AttentionOp):
             cotangents = Cotangents(by_token(dout, 2), None if dlse is None else by_token(dlse, 1))
             keys = saved.key_shape[0], math.prod(shapes.key_grid), *saved.key_shape[-2:]
             grads = dout.new_empty(cotangents.out.shape), dout.new_empty(keys), dout.new_empty(keys)
-            sums = SpecGrads.zeros(strategy.spec, bias=saved.wants("bias"))
+            sums = SpecGrads.zeros(strategy.spec, *saved.wanted_biases)
             buffers = SavedBuffers(outputs.activations, outputs.statistics)
             strategy.attention_backward(Operands(inputs, result), buffers, cotangents, grads, sums)
         grids = shapes.grid, shapes.key_grid, shapes.key_grid

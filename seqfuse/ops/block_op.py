@@ -110,7 +110,7 @@ class AttentionBlock(AttentionOp):
                 flat = by_token(dy, 1).contiguous(), None if dx is None else by_token(dx, 1)
                 streams.append(stream)
                 grads.append(StreamGrads(*flat, qkv, out))
-            sums = SpecGrads.zeros(strategy.spec, bias=saved.wants("bias"))
+            sums = SpecGrads.zeros(strategy.spec, *saved.wanted_biases)
             buffers = SavedBuffers(saved.outputs.activations, saved.outputs.statistics)
             strategy.block_backward(
                 _reordered(streams, options), buffers, _reordered(grads, options), sums

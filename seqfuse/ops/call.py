@@ -3,6 +3,7 @@
 A `Call` holds none of the call's own tensors, so every later call of the same shapes reuses it.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from seqfuse.comm.group import by_name
-from seqfuse.comm.links import Link, link_for
+from seqfuse.comm.links import Link, default_chunks, link_for
 from seqfuse.comm.plans.geometry import Geometry
 from seqfuse.comm.plans.plan import Plan
 from seqfuse.comm.plans.registry import may_ring, plan_for
@@ -20,6 +21,7 @@ from seqfuse.kernels.runtime.tiles import length_bucket
 from seqfuse.kernels.runtime.tuning_file import Layer
 from seqfuse.layout import cache
 from seqfuse.layout.heads import HeadLayout
+from seqfuse.layout.relative import RelativeBias, coordinates_of
 from seqfuse.layout.shards import Grid
 from seqfuse.layout.spec import TRANSFORMS, Context, Dropout, KeyRanges, RopeAddressing, Spec
 from seqfuse.ops import attention_checks
@@ -33,6 +35,7 @@ from seqfuse.ops.options import (
     TENSORS,
     Options,
     features_of,
+    needs_one_grid,
     tensors_of,
     without_tensors,
 )
@@ -78,6 +81,7 @@ class Call:
     bare_spec: Spec  # without the options' tensors
     has_tensors: bool
     rope: RopeAddressing | None
+    coordinates: Tensor | None  # for a relative bias
 
     def spec(self, options: Options) -> Spec:
         """What the backend computes in a call that has the tensors of `options`."""
@@ -95,6 +99,10 @@ class Call:
             given["key_ranges"] = KeyRanges.of(lengths, options.packed, keys, self.device)
         if options.seed is not None:
             given["dropout"] = Dropout(options.dropout_p, options.seed)
+        if options.relative_bias is not None and self.coordinates is not None:
+            given["relative"] = RelativeBias(options.relative_bias, self.coordinates)
+        if (walk := self.bare_spec.walk).sparse is not None and options.indices is not None:
+            given["walk"] = replace(walk, sparse=walk.sparse.given(options.indices, options.counts))
         return replace(self.bare_spec, **given)
 
 
@@ -116,6 +124,7 @@ def _new_call(
     like: Tensor, shapes: Shapes, options: Options, sizes: Sizes | None, link: Link | None
 ) -> Call:
     grid, key_grid = _global_grids(shapes, options, sizes)
+    _check_grid(options, grid)
     _check_broadcasts(shapes, options, grid, key_grid)
     head_layout, pattern = shapes.head_layout, options.pattern
     features = features_of(options, head_layout.key_heads)
@@ -124,10 +133,13 @@ def _new_call(
     if link is not None:
         geometry = Geometry(
             grid, key_grid, *head_layout, pattern, numbered, shapes.samples, like.itemsize,
-            shapes.widths, options.replicated,
+            shapes.widths, options.replicated, options.joint and shapes.projections,
         )  # fmt: skip
         of_plan = features.of_plan | _lacking_lse(like, geometry, options)
-        plan = plan_for(geometry, options.strategy, options.chunks, link, of_plan)
+        chunks = options.chunks
+        if chunks is None and options.cache is not None:  # or a rank's heads would vary with a step
+            chunks = default_chunks(2**62, link)
+        plan = plan_for(geometry, options.strategy, chunks, link, of_plan)
 
     walk = pattern.walk(grid, key_grid, numbered, like.device)
     scale = head_layout.head_dim**-0.5 if options.scale is None else options.scale
@@ -135,19 +147,30 @@ def _new_call(
     as_given = {name: getattr(bare, name) for name in _IN_SPEC}
     spec = Spec(walk, scale, features.of_backend, needs_lse=options.needs_lse, **as_given)
     rope = None if options.cos is None else RopeAddressing.of(grid, options.cos.shape, like.device)
+    coordinates = None
+    if options.relative_bias is not None:
+        coordinates = coordinates_of(
+            tuple(options.grid or grid.shape), options.replicated, like.device
+        )
 
     layer = Layer(
         projections=shapes.projections and (plan is None or plan.keeps_heads_together),
         dtype=str(like.dtype).removeprefix("torch."),
         head_dim=head_layout.head_dim,
         length=length_bucket(walk.key_groups.longest),
-        indirect=walk.groups.rows is not None and not (plan and plan.sorts_tokens),
+        indirect=not walk.groups_hold
+        or (walk.groups.rows is not None and not (plan and plan.sorts_tokens)),
         transforms=bool(spec.features & TRANSFORMS),
         masks=not spec.features <= selection.UNMASKED,
         training=options.save,
     )
     work = None
-    if layer.projections and shapes.widths is not None and _one_pass(shapes, options):
+    if (
+        layer.projections
+        and shapes.widths is not None
+        and walk.groups_hold
+        and _one_pass(shapes, options)
+    ):
         ranks = max(1, len(grid.shards))
         tokens, count = (-(-shapes.samples * n // ranks) for n in (grid.tokens, walk.groups.count))
         head = head_layout.heads, head_layout.head_dim
@@ -163,7 +186,7 @@ def _new_call(
     has_tensors = any(tensor is not None for tensor in tensors_of(options))
     return Call(
         bare, shapes, sizes, like.device, grid, key_grid, plan, layer, work,
-        selection.instance(name), record, spec, has_tensors, rope,
+        selection.instance(name), record, spec, has_tensors, rope, coordinates,
     )  # fmt: skip
 
 
@@ -171,7 +194,8 @@ def _one_pass(shapes: Shapes, options: Options) -> bool:
     """Whether `block_forward` could get a head's q, k and v from one pass over x."""
     layout = shapes.head_layout
     together = shapes.packed and layout.q_per_kv == 1
-    return together and not options.joint and not options.across_heads(layout.head_dim)
+    alone = not options.joint and options.cache is None
+    return together and alone and not options.across_heads(layout.head_dim)
 
 
 def _lacking_lse(like: Tensor, geometry: Geometry, options: Options) -> frozenset[str]:
@@ -190,9 +214,9 @@ def _global_grids(shapes: Shapes, options: Options, sizes: Sizes | None) -> tupl
         sizes = sizes or Sizes(given, given)
         grid = _whole(shapes.grid, options, sizes.queries)
         key_grid = _whole(shapes.key_grid, options, sizes.keys)
-        if any(options.replicated) and key_grid != grid:
+        if key_grid != grid and (because := needs_one_grid(options, len(shapes.grid))):
             raise ValueError(
-                f"with replicated, k must have the shards of q {sizes.queries}, got {sizes.keys}"
+                f"with {because}, k must have the shards of q {sizes.queries}, got {sizes.keys}"
             )
     if shapes.samples * max(grid.tokens, key_grid.tokens) > MOST_TOKENS:
         raise ValueError(f"the input may have {MOST_TOKENS:,} tokens over all samples and ranks")
@@ -204,6 +228,17 @@ def _whole(shard: tuple[int, ...], options: Options, sizes: tuple[int, ...]) -> 
     axis = options.dim - 1
     sizes = sizes[0] + options.front, *sizes[1:-1], sizes[-1] + options.back
     return Grid((*shard[:axis], sum(sizes), *shard[axis + 1 :]), axis, sizes)
+
+
+def _check_grid(options: Options, grid: Grid) -> None:
+    if (
+        options.grid is not None
+        and math.prod(options.grid) + sum(options.replicated) != grid.tokens
+    ):
+        raise ValueError(
+            f"grid {tuple(options.grid)} must have the {grid.tokens - sum(options.replicated)} "
+            f"tokens of all shards that are not replicated, got {math.prod(options.grid)}"
+        )
 
 
 def _check_broadcasts(shapes: Shapes, options: Options, grid: Grid, key_grid: Grid) -> None:

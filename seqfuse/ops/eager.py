@@ -8,7 +8,7 @@ import itertools
 import weakref
 from collections.abc import Hashable, Sequence
 from operator import is_not
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -17,10 +17,13 @@ from seqfuse.comm.group import SequenceParallel, by_name
 from seqfuse.core.torch_internals import is_plain_tensor, ops_are_intercepted
 from seqfuse.layout.qk_norm import QKNorm
 from seqfuse.layout.rope import Rope
+from seqfuse.layout.sparse.rules import UserPattern
+from seqfuse.ops.kv_cache import KVCache
 
 # `True == 1 == 1.0`, but the checks tell them apart. So a key holds each value's type too.
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 _SEQUENCES = frozenset({tuple, list, torch.Size})
+_PATTERNS = frozenset(get_args(UserPattern))
 
 
 class _Unusual(Exception):
@@ -62,7 +65,9 @@ def _describe(value: Any) -> tuple[Any, ...]:
         return kind, *map(_describe, value)
     if kind is Rope:
         return kind, value.pairs, _describe(value.cos), _describe(value.sin)
-    if kind is QKNorm:
+    if kind is KVCache:
+        return (kind,)
+    if kind is QKNorm or kind in _PATTERNS:
         return kind, *map(_describe, vars(value).values())
     if kind is SequenceParallel and torch.distributed.is_initialized():
         name = value.group_name  # a destroyed group's name may pass to another

@@ -64,9 +64,11 @@ class Saved(NamedTuple):
     wanted: Sequence[bool]  # for each operand and learned option
     later: Sequence[bool] = ()  # of those, the ones that may be returned as `Later`
 
-    def wants(self, option: str) -> bool:
-        """Whether the gradient of this learned option is wanted."""
-        return self.wanted[len(self.operands) + LEARNED.index(option)]
+    @property
+    def wanted_biases(self) -> tuple[bool, bool]:
+        """Whether the gradient of the bias is wanted, and that of the relative bias."""
+        options = self.wanted[len(self.operands) :]
+        return options[LEARNED.index("bias")], options[LEARNED.index("relative_bias")]
 
 
 class AttentionOp(ABC):
@@ -213,7 +215,7 @@ class AttentionOp(ABC):
 
     def _fake_forward(self, *arguments: Any) -> tuple[Tensor, ...]:
         operands, options = arguments[: self._count], Options(*arguments[self._count :])
-        kept = fakes.kept(operands[0], self.shapes(operands, options), options)
+        kept = fakes.kept(self.forward_op, operands[0], self.shapes(operands, options), options)
         return *self.fake_results(operands), *kept
 
     def _fake_backward(self, *arguments: Any) -> tuple[Tensor, ...]:
@@ -324,11 +326,15 @@ def _recordable(options: Options) -> bool:
     """Whether replaying the call's launches repeats it, whatever values its tensors have by then.
 
     Not if it talks to other ranks, or if the host reads a varying scale or the key lengths: it
-    does for those on the CPU, and `flash` does for all. Nothing is known of a registered backend.
+    does for those on the CPU, and `flash` does for all. The same goes for a pattern's values and
+    a cache. Nothing is known of a registered backend.
     """
     lengths = options.key_lengths
     reads_lengths = lengths is not None and (lengths.is_cpu or options.backend == "flash")
-    on_host = reads_lengths or options.varying_scale is not None
+    on_cpu = any(
+        t is not None and t.is_cpu for t in (options.indices, options.counts, options.cache)
+    )
+    on_host = reads_lengths or on_cpu or options.varying_scale is not None
     return options.group is None and not on_host and not selection.is_registered(options.backend)
 
 

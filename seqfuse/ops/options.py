@@ -13,8 +13,11 @@ from typing import Annotated, Any, NamedTuple
 
 from torch import Tensor
 
-from seqfuse.layout.patterns import Pattern, Windows
+from seqfuse.layout.patterns import Pattern, Sparse, Windows
 from seqfuse.layout.qk_norm import Norms
+from seqfuse.layout.sparse.boxes import Tiles
+from seqfuse.layout.sparse.rules import name_in, rule_of
+from seqfuse.layout.spec import GLOBAL_TOKENS, MASKED_WINDOW
 
 
 class Option(NamedTuple):
@@ -32,6 +35,7 @@ class Option(NamedTuple):
 
 Ints = Sequence[int] | None
 _REPLICATED = Option("SymInt", "replicated", for_backends=False, label="replicated")
+_RELATIVE = Option("Tensor?", "relative_bias", learned=True, numbered=True)
 _NORM = Option("Tensor?", "qk_norm", learned=True)
 
 
@@ -78,6 +82,13 @@ class Options(NamedTuple):
     context_k_norm: Annotated[Tensor | None, _NORM] = None
     context_q_norm_bias: Annotated[Tensor | None, _NORM] = None
     context_k_norm_bias: Annotated[Tensor | None, _NORM] = None
+    # A pattern, as `layout/sparse/rules.py` writes it. Its feature is its name.
+    rule: Annotated[str | None, Option("str?", label="pattern")] = None
+    indices: Annotated[Tensor | None, Option("Tensor?", label="the pattern's values")] = None
+    counts: Annotated[Tensor | None, Option("Tensor?", label="the pattern's counts")] = None
+    grid: Annotated[Ints, Option("SymInt[]?")] = None
+    relative_bias: Annotated[Tensor | None, _RELATIVE] = None
+    cache: Annotated[Tensor | None, Option("Tensor?", "cache")] = None  # a `KVCache.handle`
 
     def with_scale_read(self) -> "Options":
         """The same options, with `varying_scale` moved into `scale`."""
@@ -111,12 +122,30 @@ class Options(NamedTuple):
         """Whether the arguments alone show that no group crosses a shard, so no token need move."""
         if self.group is None:
             return True
-        return self.strategy in ("auto", "windows") and self.pattern.stays_on(self.dim - 1)
+        if self.window is None or self.grid is not None:
+            return False
+        return self.strategy in ("auto", "windows") and self.window[self.dim - 1] == 1
 
     @property
     def pattern(self) -> Pattern:
-        window, shift = (None if s is None else tuple(s) for s in (self.window, self.shift))
-        return Windows(window, shift, self.causal)
+        window, shift, grid = (
+            None if s is None else tuple(s) for s in (self.window, self.shift, self.grid)
+        )
+        if self.rule is None and not self.has_global_tokens:
+            numbered = self.masks_a_window or self.relative_bias is not None
+            return Windows(window, shift, self.causal, grid, numbered)
+        rule = Tiles(window, shift) if self.rule is None else rule_of(self.rule)
+        return Sparse(rule, grid, self.replicated, self.causal)
+
+    @property
+    def has_global_tokens(self) -> bool:
+        """Whether the replicated tokens see more than the others do, or lack their bias."""
+        local = self.rule, self.window, self.relative_bias
+        return any(each is not None for each in local) and any(map(_is_set, self.replicated))
+
+    @property
+    def masks_a_window(self) -> bool:
+        return self.window is not None and (self.bias is not None or self.key_lengths is not None)
 
 
 TABLE: dict[str, Option] = {
@@ -146,10 +175,24 @@ def features_of(options: Options, key_heads: int) -> Features:
     pairs = zip(TABLE.values(), options, strict=True)
     used = {option.feature for option, value in pairs if option.feature and _is_set(value)}
     used |= {GROUPED_HEADS} if key_heads != options.heads else set()
+    used |= set() if options.rule is None else {name_in(options.rule)}
+    used |= {GLOBAL_TOKENS} if options.has_global_tokens else set()
+    used |= {MASKED_WINDOW} if options.masks_a_window else set()
     # Among ranks it always travels. On one device, only backward shows whether there is one.
     travels = options.group is not None and options.return_lse and options.save
     of_backend = used - _NOT_FOR_BACKENDS | ({LSE_GRADIENT} if travels else set())
     return Features(frozenset(of_backend), frozenset(used - _NOT_FOR_PLANS))
+
+
+def needs_one_grid(options: Options, axes: int) -> str | None:
+    """The argument that needs k to have the tokens of q, on a grid with so many `axes`, if any."""
+    if options.rule is not None and not (axes == 1 and name_in(options.rule) == "Sliding"):
+        return "pattern"
+    names = "window", "cos", "grid", "relative_bias", "cache", "front", "back"
+    for name in names:
+        if _is_set(getattr(options, name)):
+            return TABLE[name].label or name
+    return None
 
 
 def schema(defaults: bool) -> str:

@@ -15,8 +15,13 @@ from seqfuse.core.torch_internals import is_exporting
 from seqfuse.layout.heads import HeadLayout
 from seqfuse.layout.qk_norm import QKNorm
 from seqfuse.layout.rope import Rope
-from seqfuse.ops import attention_checks
+from seqfuse.layout.sparse import rules
+from seqfuse.layout.sparse.boxes import Neighborhood, Sliding
+from seqfuse.layout.sparse.given import Packed
+from seqfuse.layout.sparse.rules import UserPattern
+from seqfuse.ops import attention_checks, pattern_checks
 from seqfuse.ops.backends import selection
+from seqfuse.ops.kv_cache import KVCache
 from seqfuse.ops.options import Options
 from seqfuse.ops.seed import draw_seed
 
@@ -44,6 +49,10 @@ class Request(NamedTuple):
     softcap: float | None = None
     qk_norm: QKNorm | None = None
     num_kv_heads: int | None = None
+    pattern: UserPattern | None = None
+    grid: Sequence[int] | None = None
+    relative_bias: Tensor | None = None
+    cache: KVCache | None = None
     joint: bool = False  # whether the replicated tokens are a stream of their own
     context_norm: QKNorm | None = None  # of that stream, with the kind and eps of `qk_norm`
     packed: bool = False
@@ -80,6 +89,7 @@ def unwrap(
         bias=layout.whole("bias", request.bias),
         q_norm_weight=layout.whole("q_norm_weight", request.q_norm_weight),
         k_norm_weight=layout.whole("k_norm_weight", request.k_norm_weight),
+        relative_bias=layout.whole("relative_bias", request.relative_bias),
         qk_norm=_whole_norm(layout, request.qk_norm),
     )
 
@@ -97,20 +107,22 @@ def options_of(
 ) -> Options:
     """Check the options that all ops share. `grid` is this rank's."""
     like, parallel, rope = operands[0], request.parallel, request.rope
-    attention_checks.window(request.window, request.shift, len(grid))
+    whole = None if request.grid is None else pattern_checks.grid(request.grid, grid)
+    axes = len(grid if whole is None else whole)
+    attention_checks.window(request.window, request.shift, axes)
     checks.flag("causal", request.causal)
     checks.flag("return_lse", request.return_lse)
     dropout_p = checks.number("dropout_p", request.dropout_p, 0, 1)
-    for name in ("bias", "key_lengths"):
-        if request.window is not None and getattr(request, name) is not None:
-            raise ValueError(f"{name} indexes the whole sequence, and cannot be used with a window")
+    pattern_checks.pattern(request.pattern, axes, like, layout.heads)
+    pattern_checks.relative_bias(request.relative_bias, axes, like, layout.heads)
     if rope is not None:
         attention_checks.rope(rope, like, layout.head_dim, shared_keys=layout.q_per_kv > 1)
     centred, norm_eps = _checked_norms(request, like, layout)
-    front, back = attention_checks.replicated(request.replicated, grid, request.window)
+    front, back = attention_checks.replicated(request.replicated, grid)
+    _check_combinations(request, request.joint or front != 0 or back != 0)
     if request.bias is not None:
         attention_checks.bias(request.bias, like)
-    learned = (*operands, *_norm_tensors(request).values(), request.bias)
+    learned = (*operands, *_norm_tensors(request).values(), request.bias, request.relative_bias)
     training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in learned)
     group = attention_checks.sharding(parallel, request.shard_sizes, grid, front + back)
     scale = None if request.scale is None else checks.varying_number("scale", request.scale)
@@ -140,8 +152,38 @@ def options_of(
         softcap=checked_softcap(request.softcap),
         centred=centred,
         joint=request.joint,
+        rule=None if request.pattern is None else rules.text_of(request.pattern),
+        grid=whole,
         **option_tensors(request, like),
     )
+
+
+def _check_combinations(request: Request, has_ends: bool) -> None:
+    """Refuse options that exclude each other. `has_ends` says if any tokens are replicated."""
+    names = "pattern", "window", "bias", "key_lengths", "relative_bias", "cache"
+    used = [name for name in names if getattr(request, name) is not None]
+    used += ["causal"] if request.causal else []
+    excluded = {}
+    if request.cache is not None:
+        if not isinstance(request.cache, KVCache):
+            raise TypeError(f"cache must be a seqfuse.KVCache, got {type(request.cache).__name__}")
+        if is_exporting():
+            raise ValueError("cache cannot be exported: it lives in this process")
+        excluded["cache"] = [name for name in used if name != "cache"] + ["replicated"] * has_ends
+    if request.pattern is not None:
+        packed = isinstance(request.pattern, Packed)
+        excluded["pattern"] = ["window", *([] if packed else ["causal"])]
+        if not isinstance(request.pattern, (Neighborhood, Sliding)):
+            excluded["pattern"].append("relative_bias")
+    ends = "the context" if request.joint else "replicated"
+    if has_ends and request.grid is not None:
+        excluded[f"{ends} with grid"] = ["causal"]
+    elif has_ends:
+        excluded[f"{ends} without grid"] = ["pattern", "window", "relative_bias"]
+    for name, others in excluded.items():
+        for other in others:
+            if other in used or other == "replicated":
+                raise ValueError(f"{name} cannot be used with {other}")
 
 
 def _checked_norms(request: Request, like: Tensor, layout: HeadLayout) -> tuple[bool, float]:
@@ -182,8 +224,13 @@ def checked_softcap(value: float | None) -> float | None:
 def option_tensors(request: Request, like: Tensor) -> dict[str, Any]:
     """The options that are tensors, by name. A repeated call makes these anew, and no others."""
     bias, rope, lengths = request.bias, request.rope, request.key_lengths
+    indices, counts = rules.tensors_of(request.pattern)
     return {
         **_norm_tensors(request),
+        "indices": indices,
+        "counts": counts,
+        "relative_bias": request.relative_bias,
+        "cache": None if request.cache is None else request.cache.handle,
         "bias": bias if bias is None or bias.dim() == 4 else bias[(None,) * (4 - bias.dim())],
         "cos": None if rope is None else rope.cos,
         "sin": None if rope is None else rope.sin,

@@ -1,5 +1,6 @@
 """Inside an op: compare the call with the other ranks', and learn the sizes of their shards."""
 
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from seqfuse.comm.agreement import exchange_sizes, shape_around
+from seqfuse.ops.kv_cache import cache_behind
 from seqfuse.ops.options import TABLE, Options
 
 SHARDED = ("x", "q", "k", "v")
@@ -42,6 +44,11 @@ def exchanged_sizes(
         digest[f"the dtype of {name}"] = None if tensor is None else tensor.dtype
     if options.key_lengths is not None and options.key_lengths.device.type == "cpu":
         digest["key_lengths"] = options.key_lengths.tolist()
+    for name, values in (("values", options.indices), ("counts", options.counts)):
+        if values is not None and values.is_cpu:
+            digest[f"the pattern's {name}"] = zlib.crc32(values.numpy().tobytes())
+    if options.cache is not None:
+        digest["the frames in the cache"] = cache_behind(options.cache).frames
     own = [grid[options.dim - 1] - sum(options.replicated) for grid in grids]
     return Sizes(*exchange_sizes(group, (*own, int(options.save)), digest))
 

@@ -119,6 +119,8 @@ def launch_every_kernel(samples, heads, device):
         across = {"qk_norm": "rms_across_heads", "head_dim": 8, "device": device}
         with seqfuse.use_backend("triton"):
             seqfuse.nn.SelfAttention(8 * heads, 2, **across)(x).sum().backward()
+            table = torch.ones(heads, 3, device=device, requires_grad=True)
+            layer(x, bias=bias, relative_bias=table).sum().backward()
     part = new_attended(x, (samples, 1, heads, 8))
     TritonBackend().merge(RunningSoftmax(part.out, part.lse, part.lse), part, None)
 

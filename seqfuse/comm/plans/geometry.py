@@ -25,6 +25,7 @@ class Geometry:
     itemsize: int = 2
     widths: tuple[int, int] | None = None  # of x and y; None if q, k and v are given
     replicated: tuple[int, int] = (0, 0)  # counted in the first and in the last shard of `grid`
+    joint: bool = False  # whether those are a second stream, with projections of its own
 
     @property
     def ranks(self) -> int:
@@ -53,4 +54,4 @@ class Geometry:
     def pairs(self) -> Tensor:
         """How many pairs of a query and a key each group has, in float64."""
         queries, keys = (self.members(grid).sizes.double() for grid in (self.grid, self.key_grid))
-        return self.pattern.pairs(queries, keys)
+        return self.pattern.pairs(queries, keys) * self.pattern.share(self.grid, self.key_grid)

@@ -17,6 +17,7 @@ from seqfuse.comm.plans.head_chunks import Chunk, assign_heads, heads_on_rank
 from seqfuse.comm.plans.plan import SavedSizes, ShardSummary, Traffic, Work
 from seqfuse.comm.plans.ring_segments import RingSegments, ring_segments
 from seqfuse.layout.heads import HeadLayout
+from seqfuse.layout.spec import SPARSE
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +30,8 @@ class HeadsPlan:
     features: ClassVar[frozenset[str]] = frozenset(
         {"window", "causal", "bias", "key_lengths", "dropout_p", "qk_norm", "rope"}
         | {"grouped heads", "return_lse", "replicated", "a backend that gives no log-sum-exp"}
+        | SPARSE
+        | {"cache"}
     )
     keeps_heads_together: ClassVar[bool] = False
     sorts_tokens: ClassVar[bool] = False

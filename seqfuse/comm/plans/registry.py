@@ -6,6 +6,7 @@ from seqfuse.comm.group import ulysses_degree
 from seqfuse.comm.links import Link
 from seqfuse.comm.plans.cost import cheapest, cost
 from seqfuse.comm.plans.geometry import Geometry
+from seqfuse.comm.plans.halo import HaloPlan
 from seqfuse.comm.plans.heads import HeadsPlan
 from seqfuse.comm.plans.plan import Plan
 from seqfuse.comm.plans.ring import RingPlan
@@ -13,7 +14,12 @@ from seqfuse.comm.plans.windows import WindowsPlan
 from seqfuse.layout.cache import cached
 
 # Among plans that cost the same, `auto` takes the first.
-KINDS: dict[str, type[Plan]] = {"windows": WindowsPlan, "heads": HeadsPlan, "ring": RingPlan}
+KINDS: dict[str, type[Plan]] = {
+    "windows": WindowsPlan,
+    "heads": HeadsPlan,
+    "ring": RingPlan,
+    "halo": HaloPlan,
+}
 
 
 def kind_of(strategy: str, ranks: int) -> type[Plan]:
@@ -24,12 +30,15 @@ def kind_of(strategy: str, ranks: int) -> type[Plan]:
 
 
 def certain_kind(
-    strategy: str, grouped: bool, key_heads: int, ranks: int, features: frozenset[str]
+    strategy: str, local: bool, key_heads: int, ranks: int, features: frozenset[str]
 ) -> type[Plan] | None:
-    """The kind of plan that a call will get whatever its lengths, or None if they decide it."""
+    """The kind of plan that a call will get whatever its lengths, or None if they decide it.
+
+    `local` says that a query sees only keys around it.
+    """
     if strategy != "auto":
         return kind_of(strategy, ranks)
-    undisputed = not grouped and key_heads % ranks == 0 and features <= HeadsPlan.features
+    undisputed = not local and key_heads % ranks == 0 and features <= HeadsPlan.features
     return HeadsPlan if undisputed else None
 
 

@@ -18,6 +18,7 @@ from seqfuse.comm.links import Link, default_chunks
 from seqfuse.comm.plans.assignment import TokenAssignment, sources
 from seqfuse.comm.plans.geometry import Geometry
 from seqfuse.comm.plans.plan import SavedSizes, ShardSummary, Traffic, Work
+from seqfuse.layout.spec import MASKED_WINDOW
 
 # The busiest rank may work this much more than it would under the best cuts, so that fewer tokens
 # move.
@@ -31,6 +32,7 @@ class WindowsPlan:
     features: ClassVar[frozenset[str]] = frozenset(
         {"window", "causal", "bias", "key_lengths", "dropout_p", "qk_norm", "rope"}
         | {"grouped heads", "return_lse", "replicated", "a backend that gives no log-sum-exp"}
+        | {"relative_bias", MASKED_WINDOW}
     )
     keeps_heads_together: ClassVar[bool] = True
     sorts_tokens: ClassVar[bool] = False
@@ -83,6 +85,8 @@ class WindowsPlan:
     @staticmethod
     def candidates(geometry: Geometry) -> list[str]:
         """`windows`, unless there is only one group: one rank would do all the work."""
+        if geometry.joint:  # only one stream's x can travel
+            return []
         several = geometry.pattern.grouped and len(geometry.members(geometry.grid).sizes) > 1
         return ["windows"] if several else []
 

@@ -1,9 +1,9 @@
-"""Device functions for a bias and for dropout. `layout/dropout.py` defines the mask."""
+"""Device functions for the biases and for dropout. `layout/dropout.py` defines the mask."""
 
 import triton.language as tl
 
 from seqfuse.kernels.device.language import device, widened
-from seqfuse.kernels.device.operands import Bias, DropoutArguments
+from seqfuse.kernels.device.operands import Bias, DropoutArguments, Relative
 from seqfuse.layout import dropout
 
 FIRST_MULTIPLIER, SECOND_MULTIPLIER = map(tl.constexpr, dropout.MULTIPLIERS)
@@ -47,6 +47,54 @@ def bias_tile(
     """What is added to the scores of `query` and `key`, which broadcast against each other."""
     at, inside = bias_address(bias, sample, head, query, key)
     return load_bias(bias, at, inside)
+
+
+@device
+def add_to(target: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    """Add to elements of a bias's gradient that no other program touches."""
+    values += tl.load(target, mask=mask)
+    tl.debug_barrier()  # several warps may load an element that one of them stores
+    tl.store(target, values, mask=mask)
+    tl.debug_barrier()
+
+
+@device
+def relative_tile(
+    relative: Relative, head: tl.tensor, query: tl.tensor, key: tl.tensor, QUERIES: tl.constexpr
+) -> tl.tensor:
+    """The relative bias of the numbers `query` and `key`. `QUERIES` is the former's axis."""
+    at, entry = relative.coordinates, 0
+    for axis in tl.static_range(len(relative.RADII)):
+        own = tl.expand_dims(tl.load(at + query), 1 - QUERIES)
+        other = tl.expand_dims(tl.load(at + key), QUERIES)
+        radius = relative.RADII[axis]
+        distance = tl.minimum(tl.maximum(own - other, -radius), radius)
+        entry = entry * (2 * radius + 1) + (distance + radius)
+        at += relative.tokens
+    on_grid = (own | other) >= 0
+    table = relative.table + tl.cast(head, tl.int64) * relative.ENTRIES
+    return tl.load(table + entry, on_grid, 0.0, eviction_policy="evict_last")
+
+
+@device
+def added_scores(
+    bias: Bias,
+    relative: Relative,
+    sample: tl.tensor,
+    head: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    QUERIES: tl.constexpr,
+) -> tl.tensor:
+    """Both biases, of which there is at least one. The arguments are those of `relative_tile`."""
+    if bias is not None:
+        rows, columns = tl.expand_dims(query, 1 - QUERIES), tl.expand_dims(key, QUERIES)
+        added = bias_tile(bias, sample, head, rows, columns)
+        if relative is not None:
+            added += relative_tile(relative, head, query, key, QUERIES)
+    else:
+        added = relative_tile(relative, head, query, key, QUERIES)
+    return added
 
 
 @device

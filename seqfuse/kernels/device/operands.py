@@ -15,6 +15,7 @@ from torch import Tensor
 from seqfuse.kernels.runtime.tiles import head_parts, is_small_head
 from seqfuse.layout import dropout
 from seqfuse.layout.qk_norm import Affine
+from seqfuse.layout.sparse.walk import Lists, Side, tables_of
 from seqfuse.layout.spec import Spec
 
 constant: Any = functools.cache(tl.constexpr)
@@ -98,25 +99,52 @@ def linear_layer(weight: Tensor, bias: Tensor | None) -> Linear:
 
 
 class GroupTables(NamedTuple):
-    """The queries or the keys of a `Walk`, for `pattern.py`. See `Groups` and `KeyRanges`."""
+    """The queries or the keys of a `Walk`, for `pattern.py`. See `Groups` and `KeyRanges`.
+
+    A sparse walk is one group, whose row table is that of a `Side`. It has the fields after
+    `CAUSAL`: the rest of that side, and the `Lists` of the blocks that its blocks visit.
+    """
 
     rows: Any
     offsets: Any
     lengths: Any
     starts: Any
     CAUSAL: Any
+    numbers: Any = None
+    low: Any = None
+    high: Any = None
+    guard: Any = None
+    on_grid: Any = None
+    limits: Any = None  # the key lengths, which count numbers and not places
+    spans: Any = None
+    blocks: Any = None
+    sample_stride: Any = None
+    head_stride: Any = None
+    BLOCK: Any = None
 
 
-def query_tables(spec: Spec) -> GroupTables:
-    groups = spec.groups
-    return GroupTables(groups.rows, groups.offsets, None, None, constant(int(spec.walk.causal)))
-
-
-def key_tables(spec: Spec) -> GroupTables:
-    groups, ranges = spec.key_groups, spec.key_ranges
+def walk_tables(spec: Spec, backward: bool) -> tuple[GroupTables, GroupTables]:
+    """Those of the queries and those of the keys. The keys have lists only in `backward`."""
+    ranges, sparse = spec.key_ranges, spec.walk.sparse
     lengths, starts = (None, None) if ranges is None else (ranges.lengths, ranges.starts)
-    return GroupTables(
-        groups.rows, groups.offsets, lengths, starts, constant(int(spec.walk.causal))
+    if sparse is None:
+        queries, keys, causal = spec.groups, spec.key_groups, constant(int(spec.walk.causal))
+        return (
+            GroupTables(queries.rows, queries.offsets, None, None, causal),
+            GroupTables(keys.rows, keys.offsets, lengths, starts, causal),
+        )
+    blocks, causal = sparse.blocks(), constant(int(sparse.causal))
+
+    def tables(side: Side, limits: Tensor | None, lists: Lists | None) -> GroupTables:
+        bounds = (None, None) if side.bounds is None else side.bounds.unbind()
+        own = side.numbers, *bounds, blocks.guard, side.on_grid, limits
+        listed = [None] * 4 if lists is None else (*lists, *_steps(lists.spans)[:2])
+        fields = side.rows, None, None, None, causal, *own, *listed, constant(blocks.size)
+        return GroupTables._make(fields)
+
+    return (
+        tables(blocks.queries, None, sparse.lists(by_key=False)),
+        tables(blocks.keys, lengths, sparse.lists(by_key=True) if backward else None),
     )
 
 
@@ -207,12 +235,39 @@ def streamed_bias(spec: Spec) -> Bias | None:
     """
     if (tensor := spec.bias) is None:
         return None
+    if spec.walk.sparse is not None:  # neighbouring places hold any numbers
+        return _scattered_bias(tensor, spec)
     keys, steps = spec.key_groups.longest, _steps(tensor)
     if keys % BIAS_VECTOR and steps[2] == 0 and steps[3] != 0:
         distinct = tensor[tuple(slice(None if step else 1) for step in steps)]
         tensor = torch.nn.functional.pad(distinct, (0, -keys % BIAS_VECTOR))
         keys = tensor.shape[3]
     return bias(tensor, spec.groups.longest, keys)
+
+
+def _scattered_bias(tensor: Tensor, spec: Spec) -> Bias:
+    """The bias for tiles that read it element by element."""
+    if (sparse := spec.walk.sparse) is None:  # the one group is the sequence
+        return bias(tensor, spec.groups.longest, spec.groups.longest, vectors=False)
+    return bias(tensor, sparse.queries.tokens, sparse.keys.tokens, vectors=False)
+
+
+class Relative(NamedTuple):
+    """A `RelativeBias`, with its table in float32."""
+
+    table: Any
+    coordinates: Any
+    tokens: Any
+    RADII: Any
+    ENTRIES: Any  # of one head
+
+
+def relative(spec: Spec) -> Relative | None:
+    if (own := spec.relative) is None:
+        return None
+    constants = tuple(map(constant, own.radii)), constant(math.prod(own.table.shape[1:]))
+    table = own.table.float().contiguous()
+    return Relative(table, own.coordinates, own.coordinates.shape[1], *constants)
 
 
 def _steps(tensor: Tensor) -> list[int]:
@@ -247,10 +302,13 @@ class PackedMasks(NamedTuple):
     drop: Any
     key_lengths: Any
     CAUSAL: Any
+    relative: Any
+    numbers: Any  # of each row of memory, if tokens are not numbered by their place in their group
 
 
 def packed_masks(spec: Spec) -> PackedMasks:
-    longest = spec.groups.longest  # a bias comes without windows, so the one group is the sequence
-    added = None if spec.bias is None else bias(spec.bias, longest, longest, vectors=False)
+    added = None if spec.bias is None else _scattered_bias(spec.bias, spec)
     lengths = None if spec.key_ranges is None else spec.key_ranges.lengths
-    return PackedMasks(added, dropout_arguments(spec), lengths, constant(int(spec.walk.causal)))
+    sparse, causal = spec.walk.sparse, constant(int(spec.walk.causal))
+    numbers = None if sparse is None else tables_of(sparse.queries).by_row
+    return PackedMasks(added, dropout_arguments(spec), lengths, causal, relative(spec), numbers)

@@ -11,12 +11,14 @@ import triton.language as tl
 
 from seqfuse.kernels.device.language import LN_2, LOG2_E, device
 from seqfuse.kernels.device.operands import constant
-from seqfuse.layout.spec import Spec
+from seqfuse.layout.spec import SPARSE, Spec
 
 # What the kernels can do, for the backends that launch them.
 FEATURES = frozenset(
     {"window", "causal", "bias", "key_lengths", "packed keys", "dropout_p", "grouped heads"}
     | {"return_lse", "a gradient for the log-sum-exp", "softcap"}
+    | SPARSE
+    | {"cache"}
 )
 
 

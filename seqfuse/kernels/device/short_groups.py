@@ -13,15 +13,20 @@ from seqfuse.kernels.device.head import (
     zero_head,
 )
 from seqfuse.kernels.device.language import device, opaque
-from seqfuse.kernels.device.masks import bias_address, kept_by_row, load_bias, undropped
+from seqfuse.kernels.device.masks import (
+    bias_address,
+    kept_by_row,
+    load_bias,
+    relative_tile,
+    undropped,
+)
 from seqfuse.kernels.device.operands import (
-    DropoutArguments,
     HeadShape,
     PackedMasks,
     Packing,
     Strided,
 )
-from seqfuse.kernels.device.pattern import visible_in_tile
+from seqfuse.kernels.device.pattern import number_in_tile, visible_in_tile
 from seqfuse.kernels.device.scores import (
     Scoring,
     exp_of,
@@ -56,7 +61,9 @@ def as_keys(tile: Packed, masks: PackedMasks) -> Tokens:
     tokens = tile.tokens
     if masks.key_lengths is not None:
         lengths = tl.load(masks.key_lengths + tokens.sample, tokens.valid, 0)
-        tokens = Tokens(tokens.sample, tokens.row, tokens.valid & (tile.index < lengths))
+        tokens = Tokens(
+            tokens.sample, tokens.row, tokens.valid & (number_in_tile(tile, masks) < lengths)
+        )
     return tokens
 
 
@@ -72,17 +79,25 @@ def packed_softmax(
     """Unnormalised weights like `dots`, the inverse of each row's sum, and its log-sum-exp."""
     tokens = tile.tokens
     allowed, key = visible_in_tile(tile, masks)
-    added = None
+    number, added = number_in_tile(tile, masks), None
+    if masks.numbers is not None:
+        key = as_columns(number)
+        if masks.key_lengths is not None:
+            allowed &= key < tl.load(masks.key_lengths + tokens.sample, tokens.valid, 0)[:, None]
     if masks.bias is not None:
         if masks.bias.PER_QUERY:
-            at, _ = bias_address(masks.bias, tokens.sample[:, None], head, tile.index[:, None], key)
+            at, _ = bias_address(masks.bias, tokens.sample[:, None], head, number[:, None], key)
             added = load_bias(masks.bias, at, allowed)
         else:
-            at, _ = bias_address(masks.bias, tokens.sample, head, tile.index, tile.index)
+            at, _ = bias_address(masks.bias, tokens.sample, head, number, number)
             # Each value is loaded once, and the gather shares it out among the threads.
             order = tl.arange(0, dots.shape[0])
             added = tl.gather(load_bias(masks.bias, at, tokens.valid), order, 0)[None, :]
-    NATURAL: tl.constexpr = masks.bias is not None or dtype == tl.float32
+    if masks.relative is not None:
+        by_distance = relative_tile(masks.relative, head, number, number, 0)
+        added = by_distance if masks.bias is None else added + by_distance
+    BIASED: tl.constexpr = masks.bias is not None or masks.relative is not None
+    NATURAL: tl.constexpr = BIASED or dtype == tl.float32
     scores = tl.where(allowed, scores_of(dots, scoring, added, NATURAL), float("-inf"))
     row_max = tl.max(scores, 1)
     weights = exp_of(scores - finite(row_max)[:, None], NATURAL)
@@ -93,9 +108,11 @@ def packed_softmax(
 
 
 @device
-def dropped(x: tl.tensor, tile: Packed, head: tl.tensor, drop: DropoutArguments) -> tl.tensor:
-    if drop is not None:
-        keep = kept_by_row(drop, tile.tokens.sample, head, tile.entry, as_columns(tile.index))
+def dropped(x: tl.tensor, tile: Packed, head: tl.tensor, masks: PackedMasks) -> tl.tensor:
+    if masks.drop is not None:
+        number = number_in_tile(tile, masks)
+        entry = tile.entry if masks.numbers is None else number
+        keep = kept_by_row(masks.drop, tile.tokens.sample, head, entry, as_columns(number))
         x = tl.where(keep, x, 0.0)
     return x
 
@@ -117,7 +134,7 @@ def attend_packed(
     """Attend within each group, and store the output and, if wanted, the log-sum-exp."""
     dots = all_dots(q, k, PRECISION)
     weights, inverse, logarithm = packed_softmax(dots, tile, head, masks, scoring, q[0].dtype)
-    weights = dropped(weights, tile, head, masks.drop)
+    weights = dropped(weights, tile, head, masks)
     o = accumulate(zero_head(shape, weights.shape[0]), weights, v, PRECISION)
     store_head(out, tile.tokens, head, shape, scaled(o, undropped(inverse, masks.drop)[:, None]))
     if lse is not None:
@@ -129,6 +146,8 @@ def fitting_tile(
 ) -> Tile | None:
     """The tile on which kernel `name` can do this attention, if there is one."""
     if spec.key_groups is not spec.groups or q.shape != k.shape:
+        return None
+    if not spec.walk.groups_hold or spec.cached is not None:
         return None
     if spec.key_ranges is not None and spec.key_ranges.starts is not None:
         return None

@@ -16,9 +16,11 @@ from seqfuse.kernels.device.operands import (
     HeadShape,
     Strided,
 )
+from seqfuse.kernels.device.pattern import walked
 from seqfuse.kernels.device.scores import scoring_of
 from seqfuse.kernels.device.tokens import Span, find_group, members
-from seqfuse.kernels.runtime.launch import ceil_div, precision
+from seqfuse.kernels.runtime.launch import ceil_div, choose_tile, precision
+from seqfuse.kernels.runtime.tiles import Tile, within_blocks
 from seqfuse.layout.spec import Spec
 
 # What `streaming_dq` leaves for the kernels after it, per query. Often only the first two.
@@ -80,7 +82,7 @@ def own_queries(
         blocks(longest, BLOCK_M) - 1 - tile
     ) * BLOCK_M  # causal: those with most keys start first
     span, place = find_group(tables, sample, group, longest), first + tl.arange(0, BLOCK_M)
-    return group, head, span, first, members(tables, span, place, place < span.length)
+    return group, head, span, first, walked(tables, span, place, place < span.length)
 
 
 @device
@@ -94,28 +96,42 @@ def load_keys(
     shape: HeadShape,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
-    valid = tl.full(index.shape, 1, tl.int1)
+    """k and v at the places `index`, and their tokens."""
     if MASKED:
-        valid = index < span.length
-    tokens = members(tables, span, index, valid)
-    return load_head(K, tokens, head, shape), load_head(V, tokens, head, shape)
+        tokens = walked(tables, span, index, index < span.length)
+    else:
+        tokens = members(tables, span, index, tl.full(index.shape, 1, tl.int1))
+    return load_head(K, tokens, head, shape), load_head(V, tokens, head, shape), tokens
 
 
-def longest_keys(spec: Spec) -> int:
-    ranges = spec.key_ranges
-    if ranges is None or ranges.known is None:
-        return spec.key_groups.longest
-    return max(ranges.known)
+def extents(spec: Spec) -> tuple[int, int, int]:
+    """A sample's groups, and the most places that one has for queries and for keys."""
+    if (sparse := spec.walk.sparse) is not None:
+        _, queries, keys, _ = sparse.blocks()
+        return 1, len(queries.rows), len(keys.rows)
+    known = None if spec.key_ranges is None else spec.key_ranges.known
+    return spec.groups.count, spec.groups.longest, max(known) if known else spec.key_groups.longest
 
 
-def shared_arguments(q: Tensor, k: Tensor, spec: Spec) -> tuple[object, ...]:
+def shared_arguments(q: Tensor, k: Tensor, spec: Spec, backward: bool) -> tuple[object, ...]:
     """The arguments from `bias` to `PRECISION` that all streaming kernels end with."""
-    groups, heads = spec.groups, q.shape[2]
-    masks = operands.streamed_bias(spec), operands.dropout_arguments(spec)
-    tables = *masks, operands.query_tables(spec), operands.key_tables(spec)
-    counts = groups.count, groups.longest, longest_keys(spec), heads, heads // k.shape[2]
+    masks = operands.streamed_bias(spec), operands.relative(spec), operands.dropout_arguments(spec)
+    tables = *masks, *operands.walk_tables(spec, backward)
+    counts = *extents(spec), q.shape[2], q.shape[2] // k.shape[2]
     return *tables, operands.head_shape(q.shape[3]), scoring_of(spec), *counts, precision(q)
 
 
+def streaming_tile(kernel: str, q: Tensor, length: int, spec: Spec, shared: bool = False) -> Tile:
+    """`choose_tile`, for a kernel that keeps tiles of groups of up to `length` tokens."""
+    if (sparse := spec.walk.sparse) is None:
+        return choose_tile(kernel, q, length, spec, shared)
+    size = sparse.blocks().size
+    side = min(size & -size, 128)
+    return within_blocks(
+        choose_tile(kernel, q, side, spec, shared), side, spec.relative is not None
+    )
+
+
 def query_programs(q: Tensor, spec: Spec, rows: int) -> int:
-    return q.shape[0] * spec.groups.count * q.shape[2] * ceil_div(spec.groups.longest, rows)
+    groups, longest, _ = extents(spec)
+    return q.shape[0] * groups * q.shape[2] * ceil_div(longest, rows)

@@ -14,7 +14,7 @@ from triton.runtime.errors import OutOfResources
 from seqfuse.kernels.device.language import INTERPRETED
 from seqfuse.kernels.runtime import tuning_file
 from seqfuse.kernels.runtime.specialisation import compile_for, signature
-from seqfuse.kernels.runtime.tiles import Problem, Tile, default_tile, length_bucket
+from seqfuse.kernels.runtime.tiles import SHORT_KERNELS, Problem, Tile, default_tile, length_bucket
 from seqfuse.layout.spec import Spec
 
 # Without a GPU, the kernels take the paths that they would take on an H100.
@@ -94,6 +94,7 @@ def choose_tile(
     options = (False, 0, False)
     if spec is not None:
         indirect = spec.groups.rows is not None or spec.key_groups.rows is not None
+        indirect |= spec.walk.sparse is not None and kernel not in SHORT_KERNELS
         options = indirect, 0 if spec.bias is None else spec.bias.itemsize, spec.dropout is not None
     problem = _problem(kernel, arch, like.itemsize, head_dim, bucket, *options, shared_keys)
     return _launcher.tile(problem, like.device)

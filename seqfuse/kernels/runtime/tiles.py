@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 SHARED_BYTES = {80: 163 << 10, 86: 99 << 10, 87: 163 << 10, 89: 99 << 10, 90: 227 << 10}
 SHARED_BYTES |= {100: 227 << 10, 103: 227 << 10}
 SMALLEST_SHARED_BYTES = 99 << 10
+SHORT_KERNELS = "short_forward", "short_backward", "block_forward"  # a tile holds whole groups
 LONGEST_BUCKET = 4096  # longer groups all run best on the same tile
 
 
@@ -105,7 +106,7 @@ def default_tile(problem: Problem) -> Tile:
 def candidates(problem: Problem) -> list[Tile]:
     """The tiles that tuning tries: the default, then its neighbours."""
     tile = default_tile(problem)
-    packed = problem.kernel in ("short_forward", "short_backward", "block_forward")
+    packed = problem.kernel in SHORT_KERNELS
     elementwise = _RULES[problem.kernel] is _elementwise or problem.kernel.startswith("across")
     least = max(problem.length if packed else 0, 16 if problem.itemsize == 4 or elementwise else 64)
     options = [tile, replace(tile, warps=4 if tile.warps == 8 else 8)]
@@ -122,6 +123,14 @@ def candidates(problem: Problem) -> list[Tile]:
         options += [replace(tile, stages=tile.stages + more) for more in (-1, 1)]
         options += [replace(tile, step=tile.step // 2), replace(tile, step=tile.step * 2, warps=8)]
     return list(dict.fromkeys(options))
+
+
+def within_blocks(tile: Tile, side: int, relative: bool) -> Tile:
+    """A streaming kernel's `tile`, for a sparse walk whose blocks are multiples of `side`."""
+    rows = min(tile.rows, side)
+    # The table's addresses take as many registers as the scores.
+    step, columns = (min(size, side, 32 if relative else 64) for size in (tile.step, tile.columns))
+    return replace(tile, rows=rows, step=step, columns=columns, warps=8 if rows == 128 else 4)
 
 
 def _width(problem: Problem) -> int:
@@ -234,6 +243,8 @@ _RULES: dict[str, Callable[[Problem], Tile]] = {
     "qkv_forward": _qkv,
     "linear_forward": _linear,
     "bias_gradient": _bias_gradient,
+    "sparse_bias_gradient": _bias_gradient,
+    "relative_gradient": _bias_gradient,
     "streaming_forward": _streaming_forward,
     "streaming_dq": lambda problem: _streaming(problem, 64),
     "streaming_dkdv": _streaming_dkdv,

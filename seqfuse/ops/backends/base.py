@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from seqfuse.core.dtypes import wide
-from seqfuse.layout.qk_norm import Affine
+from seqfuse.layout.patterns import Walk
+from seqfuse.layout.qk_norm import NO_NORMS, Affine
+from seqfuse.layout.sparse.walk import tables_of
 from seqfuse.layout.spec import LARGE_LSE, Spec, SpecGrads
 from seqfuse.ops.projections import ALL, QKV, Columns, Linear, Stream, as_matrix, by_stream
 
@@ -121,10 +123,9 @@ class Backend(ABC):
 
     def attend(self, inputs: QKV, result: Attended, spec: Spec) -> None:
         """Fill `result` by norm, RoPE and attention."""
-        q, k, v = inputs
-        if result.out.numel() and k.numel():
-            if not spec.alike_for_all_heads(q.shape[3]):
-                inputs, spec = (*self.transform(q, k, spec), v), spec.without_transforms()
+        if result.out.numel() and inputs[1].numel():
+            if not self._fuses(spec, inputs[0].shape[3]):
+                inputs, spec = self._made_ready(inputs, spec)
             self._attend(inputs, result, spec)
         else:
             result.out.zero_()
@@ -146,18 +147,25 @@ class Backend(ABC):
         sums: SpecGrads,
     ) -> None:
         """Fill `grads`, and add to `sums`."""
-        if result.out.numel() and inputs[1].numel():
-            sums = without_row_bias(sums, result.lse, cotangents.lse, spec.groups.rows)
-            if spec.alike_for_all_heads(inputs[0].shape[3]):
-                self._attend_backward(inputs, result, cotangents, grads, spec, sums)
-                return
-            q, k, v = inputs
-            seen, plain = (*self.transform(q, k, spec), v), spec.without_transforms()
-            self._attend_backward(seen, result, cotangents, grads, plain, SpecGrads(bias=sums.bias))
-            self.transform_backward(q, k, grads[0], grads[1], spec, sums)
-        else:
+        if not (result.out.numel() and inputs[1].numel()):
             for grad in grads:
                 grad.zero_()
+            return
+        sums = without_row_bias(sums, result.lse, cotangents.lse, spec.walk)
+        if self._fuses(spec, inputs[0].shape[3]):
+            self._attend_backward(inputs, result, cotangents, grads, spec, sums)
+            return
+        (q, k, _), (dq, dk, dv), (seen, plain) = inputs, grads, self._made_ready(inputs, spec)
+        found = (
+            grads
+            if spec.cached is None
+            else (dq, torch.empty_like(seen[1]), torch.empty_like(seen[2]))
+        )
+        self._attend_backward(seen, result, cotangents, found, plain, replace(sums, norms=NO_NORMS))
+        if spec.cached is not None:
+            spec.cached.take_own(found[1], dk)
+            spec.cached.take_own(found[2], dv)
+        self.transform_backward(q, k, dq, dk, spec, sums)
 
     def block(
         self,
@@ -185,13 +193,17 @@ class Backend(ABC):
 
     def transform(self, q: Tensor, k: Tensor, spec: Spec) -> tuple[Tensor, Tensor]:
         """q and k after norm and RoPE alone, in a pass of their own."""
-        results, streams = [q, k], spec.streams(q.shape[1])
-        for side, raw in enumerate((q, k)):
-            if raw.numel() and any(own.norms[side] or own.rotary for _, _, own in streams):
-                results[side] = out = raw.new_empty(raw.shape)
-                for _, rows, own in streams:
-                    self._transform(raw[:, rows], out[:, rows], own.norms[side], own)
-        return results[0], results[1]
+        return self.transform_side(q, 0, spec), self.transform_side(k, 1, spec)
+
+    def transform_side(self, raw: Tensor, side: int, spec: Spec) -> Tensor:
+        """`transform` of q (side 0) or of k (side 1)."""
+        streams = spec.streams(raw.shape[1])
+        if not (raw.numel() and any(own.norms[side] or own.rotary for _, _, own in streams)):
+            return raw
+        out = raw.new_empty(raw.shape)
+        for _, rows, own in streams:
+            self._transform(raw[:, rows], out[:, rows], own.norms[side], own)
+        return out
 
     def transform_backward(
         self, q: Tensor, k: Tensor, dq: Tensor, dk: Tensor, spec: Spec, sums: SpecGrads
@@ -215,7 +227,7 @@ class Backend(ABC):
 
     @abstractmethod
     def _attend(self, inputs: QKV, result: Attended, spec: Spec) -> None:
-        """`attend`, given a query, a key, and a spec that is alike for all heads."""
+        """`attend`, given a query, a key, and a spec that the backend `_fuses` or is ready."""
 
     @abstractmethod
     def _attend_backward(
@@ -228,6 +240,20 @@ class Backend(ABC):
         sums: SpecGrads,
     ) -> None:
         """`attend_backward`, given what `_attend` is given."""
+
+    def _fuses(self, spec: Spec, head_dim: int) -> bool:
+        """Whether `_attend` takes q and k before norm and RoPE."""
+        return spec.fusable(head_dim)
+
+    def _made_ready(self, inputs: QKV, spec: Spec) -> tuple[QKV, Spec]:
+        """The inputs after norm and RoPE and with any cached keys, and what is left to do."""
+        (q, k), v, spec = self.transform(*inputs[:2], spec), inputs[2], spec.without_transforms()
+        if spec.walk.sparse is not None and spec.chooses:
+            spec = spec.along(spec.walk.sparse.chosen(q, k))
+        if spec.cached is not None:
+            k, v = spec.cached.joined(k, v)
+            spec = spec.over(k.shape[1])
+        return (q, k, v), spec
 
     def _attend_and_project(
         self,
@@ -248,7 +274,7 @@ class Backend(ABC):
 
 
 def without_row_bias(
-    sums: SpecGrads, lse: Tensor, dlse: Tensor | None, rows: Tensor | None = None
+    sums: SpecGrads, lse: Tensor, dlse: Tensor | None, walk: Walk | None = None
 ) -> SpecGrads:
     """The sums that are left once the gradient of a bias that is equal for all keys is added.
 
@@ -258,7 +284,11 @@ def without_row_bias(
         return sums
     if dlse is not None:
         moved = dlse.where(lse.isfinite(), 0)
-        moved = moved if rows is None else moved[:, rows]
+        if walk is not None and walk.sparse is not None:  # by number, and 0 if not walked
+            rows = tables_of(walk.sparse.queries).rows[:-1]
+            moved = moved[:, rows].masked_fill_(rows[:, None] < 0, 0)
+        elif walk is not None and walk.groups.rows is not None:
+            moved = moved[:, walk.groups.rows]
         sums.bias.add_(moved.mT[..., None].sum_to_size(sums.bias.shape))
     return replace(sums, bias=None)
 

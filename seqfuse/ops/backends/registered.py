@@ -24,7 +24,7 @@ class RegisteredBackend(Backend):
         ours: gives the backend that does everything else for tensors like its argument.
     """
 
-    features = TRANSFORMS | {"window", "causal", "return_lse", GROUPED_HEADS, LSE_GRADIENT}
+    features = TRANSFORMS | {"window", "causal", "return_lse", "cache", GROUPED_HEADS, LSE_GRADIENT}
 
     def __init__(
         self, name: str, function: AttentionFunction, ours: Callable[[Tensor], Backend]

@@ -28,7 +28,7 @@ SHORT_GROUP = 128
 # Beyond this many keys, dense attention is bound by the matrix units, where cuDNN is ahead.
 LONG_GROUP = 2048
 # A call with no other features suits any fused attention kernel. Tuning files call the rest masks.
-UNMASKED = TRANSFORMS | {"window", "causal", "grouped heads"}
+UNMASKED = TRANSFORMS | {"window", "causal", "grouped heads", "cache"}
 
 
 class _Choice:

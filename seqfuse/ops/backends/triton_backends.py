@@ -13,9 +13,11 @@ from seqfuse.kernels import (
     norm_rope_backward,
     norm_rope_forward,
     qkv_forward,
+    relative_gradient,
     ring_merge,
     short_backward,
     short_forward,
+    sparse_bias_gradient,
     streaming_dkdv,
     streaming_dq,
     streaming_forward,
@@ -59,7 +61,12 @@ class Streaming:
         launch, stats = streaming_dq.launch(inputs, result, (dout, cotangents.lse), grads[0], spec)
         launch.run()
         if sums.bias is not None:
-            bias_gradient.launch(inputs, dout, stats, spec, sums.bias).run()
+            kernel = bias_gradient if spec.walk.sparse is None else sparse_bias_gradient
+            kernel.launch(inputs, dout, stats, spec, sums.bias).run()
+        if sums.relative is not None:
+            launch, by_place = relative_gradient.launch(inputs, dout, stats, spec)
+            launch.run()
+            relative_gradient.add_sums(sums.relative, by_place, spec)
         launch, partials = streaming_dkdv.launch(inputs, dout, grads[1:], stats, spec)
         launch.run()
         for grad, partial in zip(grads[1:], partials, strict=False):
@@ -129,7 +136,7 @@ class TritonBackend(AfterNormRope):
         sums: SpecGrads,
     ) -> None:
         tile = fitting_tile("short_backward", *inputs[:2], spec)
-        if not tile or sums.bias is not None or spec.partial:
+        if not tile or sums.bias is not None or sums.relative is not None or spec.partial:
             super()._attend_backward(inputs, result, cotangents, grads, spec, sums)
             return
         launch, q_partials, k_partials = short_backward.launch(
@@ -155,7 +162,9 @@ class FusedBackend(TritonBackend):
     ) -> None:
         x, projection, out_layer = streams[0]
         heads, key_heads, head_dim = projection.head_layout
-        if not any(stream.x.numel() for stream in streams) or spec.across_heads(head_dim):
+        # Backward must choose from the same bits, so then both normalise in a pass of their own.
+        own_pass = spec.across_heads(head_dim) or spec.chooses
+        if own_pass or not any(stream.x.numel() for stream in streams):
             super().block(streams, ys, saved, spec)
             return
         if len(streams) == 1:

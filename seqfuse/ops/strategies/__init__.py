@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from seqfuse.comm.in_step import in_step
 from seqfuse.comm.joining import require_all
+from seqfuse.comm.plans.halo import HaloPlan
 from seqfuse.comm.plans.heads import HeadsPlan
 from seqfuse.comm.plans.plan import Plan
 from seqfuse.comm.plans.ring import RingPlan
@@ -17,14 +19,18 @@ from seqfuse.core.torch_internals import is_profiling
 from seqfuse.layout.spec import Spec
 from seqfuse.ops import explanation
 from seqfuse.ops.call import Call
+from seqfuse.ops.kv_cache import cache_behind
 from seqfuse.ops.options import Options
 from seqfuse.ops.strategies.base import Strategy
+from seqfuse.ops.strategies.cached import Cached
+from seqfuse.ops.strategies.halo import Halo
 from seqfuse.ops.strategies.heads import Heads
 from seqfuse.ops.strategies.local import Local
 from seqfuse.ops.strategies.ring import Ring
 from seqfuse.ops.strategies.windows import windows_or_local
 
 FOR_PLAN: dict[type[Plan], Callable[[Call, Spec, Any], Strategy]] = {
+    HaloPlan: Halo,
     HeadsPlan: Heads,
     RingPlan: Ring,
     WindowsPlan: windows_or_local,
@@ -52,7 +58,7 @@ def running(
         explanation.report(call.record)
         for observer in _observers:
             observer(like, call, options)
-    if call.plan is None and not is_profiling():
+    if call.plan is None and options.cache is None and not is_profiling():
         return contextlib.nullcontext(Local(call, call.spec(options)))
     return _guarded(call, options, backward)
 
@@ -61,7 +67,11 @@ def running(
 def _guarded(call: Call, options: Options, backward: bool) -> Iterator[Strategy]:
     """As a range of the profile, and with a failure that leaves this rank out of step noted."""
     with in_step(options.group, shared=(ValueError,)):
-        strategy = _strategy(call, call.spec(options))
+        if options.cache is None:
+            strategy = _strategy(call, call.spec(options))
+        else:
+            cache = None if backward else cache_behind(options.cache)
+            strategy = Cached(call, call.spec(options), partial(_strategy, call), cache)
     if backward and call.sizes is not None and not isinstance(strategy, Local):
         require_all(call.sizes.joins)
     name = f"seqfuse: {'backward' if backward else 'forward'} on {call.record.backend}"

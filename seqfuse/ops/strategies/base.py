@@ -115,7 +115,7 @@ class Exchanging(Strategy):
         if chunks == 1:
             yield [sums]
             return
-        streams = sums, SpecGrads.zeros(self.spec, bias=sums.bias is not None)
+        streams = sums, SpecGrads.zeros(self.spec, sums.bias is not None, sums.relative is not None)
         yield [streams[stream_of(chunk, chunks)] for chunk in range(chunks)]
         sums.add_(streams[1])
 

@@ -53,9 +53,5 @@ class OwnTokens:
     def _spec(self, part: int) -> Spec:
         grid, options = self.call.grid, self.call.options
         assert options.group is not None
-        rows = part_rows(grid.tokens, options.replicated)[part]
-        if part == SHARD:  # the first and the last of the grid's shards include the ends
-            rank, sizes = rank_and_size(options.group)[0], grid.shard_tokens
-            start, end = sum(sizes[:rank]), sum(sizes[: rank + 1])
-            rows = slice(max(start, rows.start), min(end, rows.stop))
+        rows = grid.own_rows(rank_and_size(options.group)[0], options.replicated)[part]
         return self.spec.for_part(part, rows)

@@ -16,6 +16,8 @@ from seqfuse.comm.plans.windows import WindowsPlan
 from seqfuse.comm.schedules import AllToAllSchedule, one_step
 from seqfuse.layout.cache import cached, lasting
 from seqfuse.layout.groups import Groups
+from seqfuse.layout.patterns import Walk, numbers_in_memory
+from seqfuse.layout.sparse.walk import SparseWalk
 from seqfuse.layout.spec import Spec, SpecGrads
 from seqfuse.ops.backends.base import Attended, BlockActivations, Cotangents, new_attended
 from seqfuse.ops.call import Call
@@ -33,10 +35,11 @@ class Holding:
     key_groups: Groups
     rows: Tensor  # global
     entries: Tensor
+    sparse: SparseWalk | None
 
     @property
     def nbytes(self) -> int:
-        return self.groups.nbytes + self.key_groups.nbytes + 2 * self.rows.nbytes
+        return self.groups.nbytes + self.key_groups.nbytes + 3 * self.rows.nbytes
 
 
 @cached
@@ -46,7 +49,9 @@ def _holding(plan: WindowsPlan, target: int, device: torch.device) -> Holding:
     keys = groups
     if plan.keys is not plan.queries:
         keys = geometry.members(geometry.key_grid).among(plan.keys.arriving(target), device)[0]
-    return Holding(groups, keys, lasting(rows, device), lasting(entries, device))
+    numbers = numbers_in_memory(geometry.grid)[rows]
+    sparse = geometry.pattern.among(geometry.grid, geometry.grid, numbers, numbers, device)
+    return Holding(groups, keys, lasting(rows, device), lasting(entries, device), sparse)
 
 
 def _spec(spec: Spec, plan: WindowsPlan, chunk: int, rank: int, device: torch.device) -> Spec:
@@ -54,7 +59,8 @@ def _spec(spec: Spec, plan: WindowsPlan, chunk: int, rank: int, device: torch.de
     held = _holding(plan, chunk * plan.geometry.ranks + rank, device)
     # The owner of the only group holds every token, so the call's own groups describe them.
     tables = spec if spec.groups.count == held.groups.count == 1 else held
-    return spec.for_tokens(tables.groups, tables.key_groups, held.rows, held.entries)
+    walk = Walk(tables.groups, tables.key_groups, spec.walk.causal, held.sparse)
+    return spec.for_tokens(walk, held.rows, held.entries)
 
 
 def windows_or_local(call: Call, spec: Spec, plan: WindowsPlan) -> Strategy:

@@ -40,7 +40,7 @@ class FlashAttention:
     """The `Core` that attends with flash-attn."""
 
     features = frozenset(
-        {"window", "causal", "key_lengths", "packed keys", "grouped heads", "return_lse"}
+        {"window", "causal", "key_lengths", "packed keys", "grouped heads", "return_lse", "cache"}
     )
 
     def forward(self, inputs: QKV, result: Attended, spec: Spec) -> None:

@@ -32,6 +32,9 @@ class TorchBackend(Backend):
             own = rows.take(grad)
             own.copy_(transformed.backward(own, total))
 
+    def _fuses(self, spec: Spec, head_dim: int) -> bool:
+        return spec.walk.sparse is None and spec.fusable(head_dim)  # a key is gathered many times
+
     def attended(self, inputs: QKV, spec: Spec) -> Attended:
         if (found := _attend_whole(inputs, spec)) is None:
             return super().attended(inputs, spec)

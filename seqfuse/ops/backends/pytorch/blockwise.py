@@ -8,15 +8,15 @@ and backward recomputes the same softmax.
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from seqfuse.core.dtypes import wide
-from seqfuse.layout.dropout import keep_mask, keep_scale
-from seqfuse.layout.spec import Spec, part
+from seqfuse.layout.dropout import keep_scale
+from seqfuse.layout.spec import Spec, SpecGrads
 from seqfuse.ops.backends.base import Attended
-from seqfuse.ops.backends.pytorch.group_batches import GroupBatch
 from seqfuse.ops.projections import QKV
 
 QUERIES = 128
@@ -42,38 +42,51 @@ class Block:
         return self.batch, self.key_heads, self.keys
 
 
+class Masks(Protocol):
+    """What a batch's scores `[n, heads, queries, keys]` owe to which tokens they belong to."""
+
+    def apply(self, scores: Tensor, block: Block) -> Tensor:
+        """`scores` with the biases added and -inf for hidden keys, in place."""
+
+    def kept(self, block: Block) -> Tensor | None:
+        """The weights that dropout keeps, if there is any."""
+
+    def add_gradients(self, sums: SpecGrads, ds: Tensor, block: Block) -> None:
+        """Add the scores' gradient to those of the biases that are wanted."""
+
+
 class Blockwise:
     """Attention of one batch. Query heads that share a key head are stacked as more rows."""
 
     features = frozenset({"causal", "grouped heads", "bias", "dropout_p", "softcap"})
 
-    def __init__(self, inputs: QKV, spec: Spec, batch: GroupBatch) -> None:
+    def __init__(self, inputs: QKV, spec: Spec, masks: Masks) -> None:
         self.q, self.k, self.v = (t.to(wide(t.dtype)).contiguous() for t in inputs)
-        self.spec, self.rows = spec, batch.queries
+        self.spec, self.masks = spec, masks
         self.q_per_kv = self.q.shape[1] // self.k.shape[1]
 
     def forward(self) -> tuple[Tensor, Tensor]:
         out, lse = torch.empty_like(self.q), self.q.new_empty(self.q.shape[:3])
         for block in self._blocks():
-            p, lse[block.of_queries] = self._softmax(self._masked(self._scores(block), block))
-            p = self._dropped(p, self._kept(block))
+            p, lse[block.of_queries] = self._softmax(self.masks.apply(self._scores(block), block))
+            p = self._dropped(p, self.masks.kept(block))
             out[block.of_queries] = self._apart(self._stacked(p) @ self.v[block.of_keys])
         return out, lse
 
     def backward(
-        self, result: Attended | None, dout: Tensor, dlse: Tensor | None, dbias: Tensor | None
+        self, result: Attended | None, dout: Tensor, dlse: Tensor | None, sums: SpecGrads
     ) -> QKV:
         """dq, dk and dv. If these are only some of the keys, `result` is the one over all."""
         dq, dk, dv = torch.empty_like(self.q), torch.zeros_like(self.k), torch.zeros_like(self.v)
         for block in self._blocks():
             scores = self._scores(block)
             slope = self._slope(scores)
-            scores = self._masked(scores, block)
+            scores = self.masks.apply(scores, block)
             if result is None:
                 p = self._softmax(scores)[0]
             else:
                 p = _weights(scores, result.lse[block.of_queries][..., None])
-            kept = self._kept(block)
+            kept = self.masks.kept(block)
             do = self._stacked(dout[block.of_queries].to(p.dtype))
             dv[block.of_keys] += self._stacked(self._dropped(p, kept)).mT @ do
             dp = self._dropped(self._apart(do @ self.v[block.of_keys].mT), kept)
@@ -84,9 +97,7 @@ class Blockwise:
             if dlse is not None:
                 delta -= dlse[block.of_queries]
             ds = dp.sub_(delta[..., None]).mul_(p)
-            if dbias is not None:
-                target = self._window(dbias, block)
-                target += ds.sum_to_size(target.shape)
+            self.masks.add_gradients(sums, ds, block)
             ds = self._stacked(ds if slope is None else ds.mul_(slope))
             dq[block.of_queries] = self._apart(ds @ self.k[block.of_keys])
             dk[block.of_keys] += ds.mT @ self._stacked(self.q[block.of_queries])
@@ -129,47 +140,10 @@ class Blockwise:
         cap = self.spec.softcap
         return None if cap is None else 1 - (scores / cap).square_()
 
-    def _masked(self, scores: Tensor, block: Block) -> Tensor:
-        """`scores` with the bias added and -inf for hidden keys, in place."""
-        if self.spec.bias is not None:
-            bias = self._window(self.spec.bias, block)
-            if bias.dtype == torch.bool:
-                scores.masked_fill_(~bias, -torch.inf)
-            else:
-                scores.add_(bias)
-        if (ranges := self.spec.key_ranges) is not None and ranges.known is None:
-            lengths = ranges.lengths[self.rows.samples][block.batch, None, None, None]
-            scores.masked_fill_(self._numbers(block.keys) >= lengths, -torch.inf)
-        if (hidden := self.spec.walk.hidden(block.queries, block.keys, scores.device)) is not None:
-            scores.masked_fill_(hidden, -torch.inf)
-        return scores
-
-    def _kept(self, block: Block) -> Tensor | None:
-        dropout, rows = self.spec.dropout, self.rows
-        if dropout is None:
-            return None
-        n = self._numbers(block.batch)[:, None, None, None]
-        sample = rows.samples.start + n // rows.count
-        head = dropout.first_head + self._numbers(block.heads)[:, None, None]
-        query = rows.start + n % rows.count * rows.size + self._numbers(block.queries)[:, None]
-        query = query if dropout.entries is None else dropout.entries[query]
-        key = dropout.first_key + self._numbers(block.keys)
-        return keep_mask(dropout.seed, dropout.p, sample, head, query, key)
-
     def _dropped(self, x: Tensor, kept: Tensor | None) -> Tensor:
         if kept is None or self.spec.dropout is None:
             return x
         return (x * kept).mul_(keep_scale(self.spec.dropout.p))
-
-    def _window(self, bias: Tensor, block: Block) -> Tensor:
-        """The block's part of `bias`. It comes without windows, so each group is a sample."""
-        bias = part(bias, 0, self.rows.samples)
-        for dim, index in enumerate((*block.of_queries, block.keys)):
-            bias = part(bias, dim, index)
-        return bias
-
-    def _numbers(self, index: slice) -> Tensor:
-        return torch.arange(index.start, index.stop, dtype=torch.int32, device=self.q.device)
 
     def _stacked(self, x: Tensor) -> Tensor:
         return x.unflatten(1, (-1, self.q_per_kv)).flatten(2, 3)

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from seqfuse.layout.spec import TRANSFORMS, Spec, SpecGrads
+from seqfuse.layout.spec import SPARSE, TRANSFORMS, Spec, SpecGrads
 from seqfuse.ops.backends.base import Attended, Cotangents, too_coarse
-from seqfuse.ops.backends.pytorch import sdpa
+from seqfuse.ops.backends.pytorch import gathered, sdpa
 from seqfuse.ops.backends.pytorch.blockwise import Blockwise
 from seqfuse.ops.backends.pytorch.group_batches import GroupBatch, Rows, group_batches
+from seqfuse.ops.backends.pytorch.group_masks import GroupMasks
 from seqfuse.ops.backends.pytorch.norm_rope import Angles, Transformed
 from seqfuse.ops.options import LSE_GRADIENT
 from seqfuse.ops.projections import QKV
@@ -27,9 +28,12 @@ FUSED_FEATURES = sdpa.FEATURES | AROUND_KERNEL
 class TorchCore:
     """A `Core` that also does norm and RoPE, while each batch is in the cache."""
 
-    features = Blockwise.features | AROUND_KERNEL
+    features = Blockwise.features | AROUND_KERNEL | SPARSE | {"cache"}
 
     def forward(self, inputs: QKV, result: Attended, spec: Spec) -> None:
+        if spec.walk.sparse is not None:
+            gathered.forward(inputs, result, spec)
+            return
         if (index := _unpacking(spec)) is not None:
             inputs = inputs[0], inputs[1][0, index], inputs[2][0, index]
         for batch in batches(inputs[0], spec):
@@ -40,7 +44,7 @@ class TorchCore:
             _, _, seen = _gather(inputs, spec, batch)
             kernel = fused_kernel(seen, spec, backward=False)
             fused = kernel.forward(seen) if kernel else None
-            out, lse = fused or Blockwise(seen, spec, batch).forward()
+            out, lse = fused or _blockwise(seen, spec, rows).forward()
             rows.put(result.out, _by_token(out, rows))
             rows.put(result.lse, _by_token(lse, rows))
 
@@ -53,6 +57,9 @@ class TorchCore:
         spec: Spec,
         sums: SpecGrads,
     ) -> None:
+        if spec.walk.sparse is not None:
+            gathered.backward(inputs, result, cotangents, grads, spec, sums)
+            return
         if spec.key_ranges is not None:  # some keys are in no batch
             grads[1].zero_()
             grads[2].zero_()
@@ -76,13 +83,17 @@ class TorchCore:
             if kernel and saved:
                 dq, dk, dv = kernel.backward(seen, *saved, dout)
             else:
-                dq, dk, dv = Blockwise(seen, spec, batch).backward(saved, dout, dlse, sums.bias)
+                dq, dk, dv = _blockwise(seen, spec, rows).backward(saved, dout, dlse, sums)
             rows.put(grads[0], q.backward(_by_token(dq, rows), sums.norms.q))
             keys.put(grads[1], k.backward(_by_token(dk, keys), sums.norms.k))
             keys.put(grads[2], _by_token(dv, keys))
         if index is not None:
             for total, grad in zip(packed, grads[1:], strict=True):
                 total[0].index_add_(0, index.flatten(), grad.flatten(0, 1))
+
+
+def _blockwise(inputs: QKV, spec: Spec, rows: Rows) -> Blockwise:
+    return Blockwise(inputs, spec, GroupMasks(spec, rows, inputs[0].device))
 
 
 def _unpacking(spec: Spec) -> Tensor | None:

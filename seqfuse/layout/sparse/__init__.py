@@ -1,0 +1,1 @@
+"""Patterns in which a token is in no single group: sliding, sparse and packed attention."""

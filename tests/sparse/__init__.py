@@ -1,0 +1,1 @@
+"""Sliding, sparse and packed attention."""
