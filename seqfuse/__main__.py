@@ -14,8 +14,8 @@ import seqfuse
 from seqfuse.comm.links import LINKS, parse_link
 from seqfuse.comm.plans.geometry import Geometry
 from seqfuse.core import checks
-from seqfuse.layout.patterns import Windows
-from seqfuse.ops import attention_checks
+from seqfuse.layout.patterns import Pattern, Sparse, Windows
+from seqfuse.ops import attention_checks, pattern_checks
 from seqfuse.tools import check, planning
 
 DTYPES = ("bfloat16", "float16", "float32")
@@ -50,6 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--axis", type=int, default=1, help="the sharded grid axis, from 1")
     command.add_argument("--shard-sizes", type=integers, help="none cuts as torch.chunk does")
     command.add_argument("--shift", type=integers, help="of the windows")
+    command.add_argument("--pattern", help="in place of --window, as in 'Neighborhood((3,7,7))'")
     command.add_argument("--causal", action="store_true", help="with a causal mask")
     command.add_argument("--key-heads", type=int, help="plan `attention` on q, k and v instead")
     command.add_argument("--chunks", type=int, help="depth of the pipeline; none chooses")
@@ -99,7 +100,12 @@ def _plan(args: argparse.Namespace) -> int:
     if args.heads % (args.key_heads or 1):
         raise ValueError(f"--key-heads must divide the {args.heads} heads, got {args.key_heads}")
     grid = planning.sharded_grid(args.grid, args.axis, args.ranks, args.shard_sizes)
-    pattern = Windows(args.window, args.shift, args.causal)
+    pattern: Pattern = Windows(args.window, args.shift, args.causal)
+    if args.pattern is not None:
+        rule = planning.pattern_of(args.pattern)
+        pattern_checks.of_module(rule, args.window, args.causal)
+        pattern_checks.pattern(rule, len(args.grid), torch.empty(0), args.heads)
+        pattern = Sparse(rule)
     geometry = Geometry(
         grid, grid, args.heads, args.key_heads or args.heads, head_dim, pattern,
         samples=args.batch, itemsize=getattr(torch, args.dtype).itemsize,

@@ -134,9 +134,10 @@ def streaming_dq(
     dq: Head = zero_head(shape, BLOCK_M)
     key_head = head // Q_PER_KV
     visits = key_visits(q_tables, k_tables, keys, head, start, True, BLOCK_M, BLOCK_N)
+    LISTED: tl.constexpr = q_tables.spans is not None  # for the order of the loops, see `turns`
     for SWEEP in tl.static_range(1, SWEEPS + 1):
         row_sum, excess = zero, zero
-        for MASKED in tl.static_range(2):
+        for MASKED in tl.static_range(1 if LISTED else 0, -1 if LISTED else 2, -1 if LISTED else 1):
             begin, end = turns(visits, MASKED)
             if SWEEP < SWEEPS:
                 end = tl.where(tl.max(tl.abs(row_lse)) > LARGE, end, begin)

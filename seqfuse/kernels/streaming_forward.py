@@ -109,12 +109,13 @@ def streaming_forward(
     factor, key_head = in_score_units(tl.cast(scoring.scale, tl.float32), NATURAL), head // Q_PER_KV
     visits = key_visits(q_tables, k_tables, keys, head, start, factor > 0, BLOCK_M, BLOCK_N)
     number = number_of(q_tables, query, tokens.valid)
-    for MASKED in tl.static_range(2):
+    LISTED: tl.constexpr = q_tables.spans is not None  # for the order of the loops, see `turns`
+    for MASKED in tl.static_range(1 if LISTED else 0, -1 if LISTED else 2, -1 if LISTED else 1):
         begin, end = turns(visits, MASKED)
+        if not MASKED and LATE_SCALE and LISTED:
+            row_max = tl.where(end > begin, row_max / factor, row_max)
         # Without lists the masked blocks are one or two, and not worth a pipeline's registers.
-        for turn in tl.range(
-            begin, end, BLOCK_N, num_stages=1 if MASKED and q_tables.spans is None else None
-        ):
+        for turn in tl.range(begin, end, BLOCK_N, num_stages=1 if MASKED and not LISTED else None):
             key = first_key(q_tables, k_tables, visits, turn, MASKED) + tl.arange(0, BLOCK_N)
             k, v, columns = load_keys(K, V, k_tables, keys, key, key_head, shape, MASKED)
             dots, numbers = all_dots(q, k, PRECISION), number_of(k_tables, key, columns.valid)
@@ -141,7 +142,7 @@ def streaming_forward(
                 weights = tl.where(keep, weights, 0.0)
             acc = accumulate(rows_scaled(acc, decay, shape), weights, v, PRECISION)
         if not MASKED and LATE_SCALE:  # that loop kept its maximum unscaled
-            row_max = tl.where(visits.stop > visits.start, row_max * factor, row_max)
+            row_max = tl.where(end > begin, row_max * factor, row_max)
 
     program = tl.program_id(0) + hidden_zero(visits.end)  # found anew: kept, the tokens would spill
     group, head, queries, start, tokens = own_queries(

@@ -1,13 +1,18 @@
 """`python -m seqfuse plan`: the cost model's view of one layer, as a table."""
 
+import ast
 import math
+from typing import Any
 
 from seqfuse.comm.collectives import checked_sizes
 from seqfuse.comm.links import Link
 from seqfuse.comm.plans import cost, registry
 from seqfuse.comm.plans.geometry import Geometry
 from seqfuse.comm.plans.ring import rings
+from seqfuse.layout.patterns import Sparse
 from seqfuse.layout.shards import Grid, chunk_sizes
+from seqfuse.layout.sparse.boxes import Boxes, ChunkCausal, Neighborhood, Sliding
+from seqfuse.layout.sparse.given import TopBlocks
 
 # Planning holds about 200 bytes per token, and a few tables of ranks² entries.
 MOST_TOKENS, MOST_RANKS = 20_000_000, 1024
@@ -20,6 +25,19 @@ COLUMNS = (
     "ms",
     "speed-up",
 )
+
+
+def pattern_of(text: str) -> Boxes | TopBlocks:
+    """From its constructor's call with literals, such as `Neighborhood((3, 7, 7))`."""
+    kinds = {kind.__name__: kind for kind in (Neighborhood, Sliding, ChunkCausal, TopBlocks)}
+    try:
+        call: Any = ast.parse(text.strip(), mode="eval").body
+        keywords = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
+        return kinds[call.func.id](*map(ast.literal_eval, call.args), **keywords)
+    except (SyntaxError, AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"--pattern must be a call of one of {', '.join(kinds)}, with literals: {error}"
+        ) from error
 
 
 def sharded_grid(
@@ -38,11 +56,14 @@ def sharded_grid(
 
 
 def report(geometry: Geometry, chunks: int | None, link: Link) -> str:
-    grid, names = geometry.grid, ("heads", "windows", *rings(geometry))
+    grid, names = geometry.grid, ["heads", "windows", *rings(geometry)]
+    candidates = registry.candidates(geometry)
+    if isinstance(geometry.pattern, Sparse):
+        names = candidates = ["heads", *(["halo"] if geometry.pattern.boxes else [])]
     costs = {
         name: cost.cost(registry.make_plan(geometry, name, chunks, link), link) for name in names
     }
-    choice = cost.cheapest({name: costs[name] for name in registry.candidates(geometry)})
+    choice = cost.cheapest({name: costs[name] for name in candidates})
     rows: list[tuple[str, ...]] = [COLUMNS]
     for name, modelled in costs.items():
         sent, flops, depth, seconds = modelled
@@ -55,7 +76,7 @@ def report(geometry: Geometry, chunks: int | None, link: Link) -> str:
         for name, *figures in rows
     ]
     shards = f"{min(grid.shards)} to {max(grid.shards)} each of axis {grid.axis + 1}"
-    considered = ", ".join(registry.candidates(geometry))
+    considered = ", ".join(candidates)
     return "\n".join(
         [
             f"{grid.tokens:,} tokens on {geometry.ranks} ranks, {shards}",

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 # A candidate replaces the default only if it is faster by more than timings scatter.
 MARGIN = 0.98
 NORMS = "q_norm", "k_norm", "q_norm_bias", "k_norm_bias"
+HEAD_AXES = {"bias": 1, "indices": 1, "counts": 1, "relative_bias": 0}
 
 
 @dataclass
@@ -43,7 +44,8 @@ class Replica:
         shapes, (heads, all_key_heads, head_dim) = seen.shapes, seen.shapes.head_layout
         grid, key_grid, ranks = seen.grid.shape, seen.key_grid.shape, max(1, len(seen.grid.shards))
         if seen.plan is not None and seen.plan.keeps_heads_together:
-            if options.window is not None:
+            flat = options.grid is not None
+            if options.window is not None and not (flat or options.masks_a_window):
                 grid = key_grid = _fewer_windows(grid, options.window, ranks)
             ranks = 1
         queries, keys = (shapes.samples, *grid), (shapes.samples, *key_grid)
@@ -64,11 +66,13 @@ class Replica:
             index = [*map(slice, (*queries, heads)), slice(None)][-options.cos.dim() :]
             cos, sin = options.cos[tuple(index)], options.sin[tuple(index)]
             options = options._replace(cos=cos, sin=sin)
-        if options.bias is not None:
-            options = options._replace(bias=part(options.bias, 1, slice(heads)))
         alone: Any = {name: None for name in LEARNED if name.startswith("context_")}
+        for name, dim in HEAD_AXES.items():
+            if (tensor := getattr(options, name)) is not None and tensor.dim() > 1:
+                alone[name] = part(tensor, dim, slice(heads))
+        alone |= {"front": 0, "back": 0} if options.grid is None else {}
         options = options._replace(
-            heads=heads, group=None, shard_sizes=None, front=0, back=0, joint=False, **alone
+            heads=heads, group=None, shard_sizes=None, joint=False, cache=None, **alone
         )
         return cls(seen.layer, like.detach().new_empty(0), sizes, options, seen.work)
 

@@ -18,7 +18,6 @@ from seqfuse.ops.backends.base import Attended, Backend, RunningSoftmax
 from seqfuse.ops.backends.triton_backends import TritonBackend
 from seqfuse.tools.accuracy import evaluate, worst_error
 from tests import ptxrun
-from tests.compiled.test_patterns import BIAS_GRADIENTS
 from tests.support import reference
 from tests.support.cases import COGVIDEOX, WAN, Case, NormCase, far
 from tests.support.joint import check_joint
@@ -188,7 +187,8 @@ def test_two_streams_of_two_samples():
 
 def test_no_kernel_is_left_out():
     checked = {kernel for variant in VARIANTS.values() for kernel in variant.kernels}
-    assert checked | {"ring_merge"} | BIAS_GRADIENTS == set(KERNELS)
+    elsewhere = {"ring_merge", "sparse_bias_gradient", "relative_gradient"}  # see test_patterns.py
+    assert checked | elsewhere == set(KERNELS)
 
 
 @pytest.mark.parametrize("with_factors", [False, True])

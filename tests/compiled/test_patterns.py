@@ -4,7 +4,7 @@ import torch
 
 import seqfuse
 from tests import ptxrun
-from tests.sparse.calls import PatternCall
+from tests.support.pattern_calls import PatternCall
 from tests.support.cases import Case
 
 BF16 = torch.bfloat16
@@ -28,12 +28,16 @@ def test_a_neighborhood_with_padded_text():
 def test_listed_tiles_of_grouped_heads():
     indices, counts = torch.rand(1, 2, 4, 4).argsort(), torch.tensor([[[4, 0, 1, 2], [1, 3, 4, 0]]])
     options = {"pattern": seqfuse.BlockSparse(indices, (8, 8), counts)}
-    assert executed(PatternCall(Case((16, 13), 1, 2, 64, BF16, key_heads=1), options, {})) >= STREAMING
+    assert (
+        executed(PatternCall(Case((16, 13), 1, 2, 64, BF16, key_heads=1), options, {})) >= STREAMING
+    )
 
 
 def test_packed_and_causal():
     case = Case((290,), 1, 1, 72, torch.float16, causal=True)
-    assert executed(PatternCall(case, {"pattern": seqfuse.Packed([5, 0, 215, 70])}, {})) >= STREAMING
+    assert (
+        executed(PatternCall(case, {"pattern": seqfuse.Packed([5, 0, 215, 70])}, {})) >= STREAMING
+    )
 
 
 def test_the_gradients_of_both_biases():

@@ -39,7 +39,6 @@ SHARED = [
     (TypeError, "scale", {"scale": "big"}),
     (ValueError, "scale", {"scale": float("nan")}),
     (ValueError, "dropout_p", {"dropout_p": 1.5}),
-    (ValueError, "bias", {"bias": ones(12, 12), "window": (2, 2)}),
     (ValueError, "bias", {"bias": ones(12, 11)}),
     (TypeError, "bias", {"bias": ones(12, 12, dtype=torch.int64)}),
     (ValueError, "key_lengths", {"key_lengths": [1]}),

@@ -11,9 +11,11 @@ import seqfuse
 from seqfuse.comm.plans import registry
 from seqfuse.comm.plans.heads import HeadsPlan
 from seqfuse.layout import dropout
+from seqfuse.layout.sparse.rules import BOXES
+from seqfuse.layout.spec import GLOBAL_TOKENS, MASKED_WINDOW, SPARSE
 from seqfuse.ops import api, options
 from seqfuse.ops.backends import selection
-from tests.support import DEVICE, flash_stand_in, reference
+from tests.support import DEVICE, flash_stand_in, patterns, reference
 from tests.support.cases import Case, check_attention, check_block
 from tests.support.compare import assert_accurate
 from tests.support.ranks import on_ranks
@@ -81,7 +83,46 @@ def with_packed_keys(backend, on):
         assert_accurate(on(packed), formula, tensors)
 
 
-USES = {
+def with_pattern(tensors=(), ends=(0, 0), **pattern):
+    def check(backend, on):
+        formula = partial(patterns.attention, **pattern, replicated=ends)
+        ours = partial(on(seqfuse.attention, replicated=ends), **pattern)
+        given = CASE.qkv() | {name: CASE.random(*shape) for name, shape in tensors}
+        with seqfuse.use_backend(backend):
+            assert_accurate(ours, formula, given)
+
+    return check
+
+
+def with_cache(backend, on):
+    def second_chunk(q, k, v):
+        cache, attend = seqfuse.KVCache(), on(seqfuse.attention)
+        attend(q=q[:, :5], k=k[:, :5], v=v[:, :5], cache=cache)
+        cache.commit()
+        return attend(q=q[:, 5:], k=k[:, 5:], v=v[:, 5:], cache=cache)
+
+    def formula(q, k, v):
+        k, v = (torch.cat([t[:, :5].detach(), t[:, 5:]], 1) for t in (k, v))
+        return reference.attention(q[:, 5:], k, v)
+
+    with seqfuse.use_backend(backend):
+        assert_accurate(second_chunk, formula, CASE.qkv())
+
+
+NEAR = seqfuse.Sliding(2, 1)
+SPARSE_USES = {
+    "Neighborhood": with_pattern(pattern=seqfuse.Neighborhood(3)),
+    "Sliding": with_pattern(pattern=NEAR),
+    "ChunkCausal": with_pattern(pattern=seqfuse.ChunkCausal(3)),
+    "BlockSparse": with_pattern(pattern=seqfuse.BlockSparse(torch.tensor([[[[1], [0]]]]), (6,))),
+    "TopBlocks": with_pattern(pattern=seqfuse.TopBlocks((4,), 0.5)),
+    "Packed": with_pattern(pattern=seqfuse.Packed([3, 7])),
+    "relative_bias": with_pattern([("relative_bias", (2, 5))]),
+    GLOBAL_TOKENS: with_pattern(ends=(1, 1), window=(4,), grid=(8,)),
+    MASKED_WINDOW: with_pattern([("bias", (10, 10))], window=(4,)),
+    "cache": with_cache,
+}
+USES = SPARSE_USES | {
     "window": varied(window=(4,), shift=(1,)),
     "causal": varied(causal=True),
     "bias": with_bias,
@@ -103,7 +144,7 @@ def outcome(feature, backend, strategy):
 
     def on(op, **layout):
         return (
-            op
+            partial(op, **layout)
             if strategy is None
             else sharded(op, seqfuse.SequenceParallel(None, 1, strategy), **layout)
         )
@@ -122,7 +163,7 @@ def outcomes(backend, strategy):
 
 def test_every_feature_is_tried_and_every_list_names_only_those():
     declared = {option.feature for option in options.TABLE.values() if option.feature}
-    assert set(USES) == declared | {options.GROUPED_HEADS, options.LSE_GRADIENT}
+    assert set(USES) == declared | SPARSE | {options.GROUPED_HEADS, options.LSE_GRADIENT}
     backends = [selection.instance(name) for name in selection.NAMES if name != "auto"]
     assert all(backend.features <= set(USES) for backend in backends)
     assert all(plan.features <= {*USES, options.NO_LSE} for plan in registry.KINDS.values())
@@ -141,10 +182,18 @@ def test_right_numbers_or_a_refusal(backend, strategy):
     refused = (
         {"bias", "dropout_p", "softcap", options.LSE_GRADIENT} if backend == "flash" else set()
     )
+    refused |= set(SPARSE_USES) if backend == "flash" or strategy == "ring" else set()
     refused |= {"packed keys"} if strategy else set()
+    if strategy == "windows":
+        refused |= set(SPARSE_USES) - {"relative_bias", MASKED_WINDOW}
+    # What `halo` takes beside a pattern is in tests/sparse.
+    lacks_pattern = set(USES) - BOXES - refused if strategy == "halo" else set()
     for found in by_rank:
-        assert {feature for feature, result in found.items() if result != "right"} == refused
-        assert all(feature.removeprefix("a ") in found[feature] for feature in refused)
+        wrong = {feature for feature, result in found.items() if result != "right"}
+        assert wrong == refused | lacks_pattern
+        assert all("the strategy 'halo'" in found[feature] for feature in lacks_pattern)
+        for feature in refused - (set(USES) - BOXES if strategy == "halo" else set()):
+            assert feature.removeprefix("a ") in found[feature]
 
 
 def without_causal_heads():

@@ -4,7 +4,7 @@ import torch
 from torch.nn.functional import linear
 
 import seqfuse
-from tests.support import reference
+from tests.support import patterns, reference
 
 
 def randomised(module):
@@ -41,7 +41,9 @@ def joint_attention(layer, state, x, context, **options):
     streams = [("context_", context), ("", x)][:: 1 if layer.context_first else -1]
     qkv = zip(*(projected(layer, state, *stream) for stream in streams), strict=True)
     options |= {name: getattr(layer, name) for name in ("causal", "scale", "softcap")}
-    out = reference.attention(*(torch.cat(pair, 1) for pair in qkv), **options).flatten(2)
+    ends = (context.shape[1], 0)[:: 1 if layer.context_first else -1]
+    joined = (torch.cat(pair, 1) for pair in qkv)
+    out = patterns.attention(*joined, replicated=ends, **options).flatten(2)
     pieces = out.split([tokens.shape[1] for _, tokens in streams], 1)
     ys = [apply(state, f"{p}proj", own) for (p, _), own in zip(streams, pieces, strict=True)]
     return tuple(ys[:: -1 if layer.context_first else 1])

@@ -68,7 +68,10 @@ def key_visits(
 
 @device
 def turns(visits: Visits, MASKED: tl.constexpr) -> tl.tuple:
-    """The range of the loop over the masked keys, or of that over the others."""
+    """The range of the loop over the masked keys, or of that over the others.
+
+    With lists the masked loop comes first. In the other order, ptxas serialises the dots.
+    """
     if MASKED:
         ends = visits.stop - visits.start, visits.end
     else:

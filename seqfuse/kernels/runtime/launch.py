@@ -95,7 +95,8 @@ def choose_tile(
     if spec is not None:
         indirect = spec.groups.rows is not None or spec.key_groups.rows is not None
         indirect |= spec.walk.sparse is not None and kernel not in SHORT_KERNELS
-        options = indirect, 0 if spec.bias is None else spec.bias.itemsize, spec.dropout is not None
+        bias_itemsize = 0 if spec.bias is None else spec.bias.itemsize
+        options = indirect, 4 if spec.relative else bias_itemsize, spec.dropout is not None
     problem = _problem(kernel, arch, like.itemsize, head_dim, bucket, *options, shared_keys)
     return _launcher.tile(problem, like.device)
 

@@ -180,7 +180,7 @@ def _block(problem: Problem) -> Tile:
     if _operands_in_registers(problem):
         return Tile(_packed_rows(problem, 3, 0), warps=8, step=32, stages=4, columns=128)
     rows = _packed_rows(replace(problem, length=128), heads=3, squares=0)
-    columns = 128 if problem.shared_keys else 256  # which would spill
+    columns = 128 if problem.shared_keys or problem.bias_itemsize == 4 else 256  # which would spill
     return Tile(rows, warps=8, step=64, stages=4, columns=columns)
 
 
