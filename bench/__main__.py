@@ -15,6 +15,7 @@ COMMANDS = {
     "gpu_report": "measure, test or tune on one GPU, in under nine minutes",
     "linear": "tensor-parallel linears on a slow link, and the two halves of backward",
     "overlap": "how much of the transfer between ranks is hidden, and how many bytes it is",
+    "patterns": "sliding and sparse attention, beside dense attention, FlexAttention and NATTEN",
     "plot": "draw the results of `attention`",
     "publish": "turn the results of `gpu_report` into the shipped table and the docs' figures",
     "tune": "tune the workloads on this GPU, and time them tuned and with the defaults",

@@ -16,7 +16,7 @@ from torch import nn
 import seqfuse
 
 GRID, TILE, DIM, HEADS = (8, 8, 16), (4, 4, 4), 64, 2
-KEEP, STEPS = 0.25, 30
+KEEP, STEPS = 0.25, 40
 SIZES = dict(zip("abc", TILE, strict=True))
 TOKENS, TILES = "n (t a) (h b) (w c) ...", "n t h w ..."
 
@@ -54,7 +54,7 @@ def main():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     block, teacher = SparseBlock().to(device), SparseBlock().to(device).requires_grad_(False)
     teacher.load_state_dict(block.state_dict())
-    optimizer, held_out = torch.optim.AdamW(block.parameters(), 3e-3), random_video(device)
+    optimizer, held_out = torch.optim.AdamW(block.parameters(), 1e-3), random_video(device)
 
     def loss(x):
         return nn.functional.mse_loss(block(x), teacher.dense(x))

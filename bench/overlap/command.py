@@ -12,7 +12,7 @@ import torch
 from bench import link, record
 from bench.arguments import positive
 from bench.loopback import LinkError
-from bench.overlap import planning, rows, timeline, timing, traffic
+from bench.overlap import planning, rows, sparse, timeline, timing, traffic
 from bench.overlap.layers import dtype_on
 from bench.problem import PASSES
 from bench.record import Json
@@ -34,7 +34,7 @@ RACES: list[tuple[str, str, Sequence[str], Mapping[str, Sequence[str]]]] = [
     ("joint", "joint", PASSES, {"heads": BOTH}),
     ("timeline", "dense", PASSES, {}),
 ]
-ROWS = (*dict.fromkeys(race[0] for race in RACES), "bytes", "planning")
+ROWS = (*dict.fromkeys(race[0] for race in RACES), "halo", "bytes", "planning")
 WINDOW, TEMPORAL = (-1, 8, 8), (-1, 1, 1)
 GRIDS = {"cpu": (8, 16, 32), "cuda": (16, 45, 80)}
 BYTES_GRID, BYTES_RANKS = (4, 45, 80), 4
@@ -81,8 +81,10 @@ def main(args: argparse.Namespace) -> int:
     repeats = args.repeats or (15 if device.type == "cuda" else 3)
     print(f"{record.headline(run)}\n{setting}. {rows.legend(repeats)}", flush=True)
     parts = [_races(args, dense, ranks, repeats, run)]
+    if "halo" in args.rows:
+        parts += [sparse.hidden_rows(dense, which, repeats, args.emulate) for which in args.passes]
     if "bytes" in args.rows:
-        parts.append(_bytes(dense, ranks, args.emulate))
+        parts += [_bytes(dense, ranks, args.emulate), sparse.bytes_rows(dense, args.emulate)]
     if "planning" in args.rows:
         parts.append(planning.rows(dense.width, dense.heads, WINDOW))
     try:

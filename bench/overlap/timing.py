@@ -51,7 +51,7 @@ def race(
         found[name] = {"bytes": sent}
         if name == "heads":
             shard.expected = results
-        if not _agrees(link, shard, results):
+        if not agrees(link, shard, results):
             found[name] = {"reason": "its result is not that of `heads`", "wrong": True}
 
     compute = functools.partial(without_transfer, steps["heads"])
@@ -88,7 +88,7 @@ def _step(shard: Shard, name: str, which: str) -> functools.partial[Json]:
     return functools.partial(on_one_stream, _step(shard, "heads", which))
 
 
-def _agrees(link: Link, shard: Shard, results: Json) -> bool:
+def agrees(link: Link, shard: Shard, results: Json) -> bool:
     """Strategies share out a parameter's gradient differently, so only its sum is compared."""
     for name, value in results.items():
         if value is not None and name not in (*OUTPUTS, "the gradient of x"):

@@ -82,14 +82,14 @@ def block_forward(
     held: Angles = ()
     # Training's stores, a bias and dropout each need the registers that the angles would take.
     PLAIN: tl.constexpr = masks.bias is None and masks.drop is None and masks.numbers is None
-    if k_layer is None and lse is None and PLAIN:
+    if q_layer.PACKED and lse is None and PLAIN:
         held = hold_angles(qk_transform, own_tile(packing, heads, BLOCK_M).tokens, shape, True)
-    KEY_WIDTH: tl.constexpr = out_layer.INPUTS if k_layer is None else k_layer.OUTPUTS
+    KEY_WIDTH: tl.constexpr = out_layer.INPUTS if q_layer.PACKED else k_layer.OUTPUTS
     Q_PER_KV: tl.constexpr = out_layer.INPUTS // KEY_WIDTH
     for number in tl.range(0, KEY_WIDTH // shape.DIM, disable_licm=True, num_stages=1):
         head = opaque(tl.cast(number, tl.int32))  # or each tensor would get a running pointer
         tokens = own_tile(packing, head, BLOCK_M).tokens
-        if k_layer is None:
+        if q_layer.PACKED:
             q, k, v = project_together(X, q_layer, tokens, head, shape, PRECISION, BLOCK_K)
             if lse is not None:  # training stores q, k and v
                 tokens = own_tile(packing, head, BLOCK_M).tokens

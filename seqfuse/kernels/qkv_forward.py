@@ -40,7 +40,7 @@ def qkv_forward(
 ) -> None:
     head = tl.program_id(0) % key_heads
     tokens = consecutive(tl.program_id(0) // key_heads, samples, length, BLOCK_M)
-    if k_layer is None:
+    if q_layer.PACKED:
         q, k, v = project_together(X, q_layer, tokens, head, shape, PRECISION, BLOCK_K)
         shared_epilogue(q, k, v, wanted, (), qk_transform, afresh(tokens, head), head, shape)
     else:

@@ -102,6 +102,11 @@ class Cache:
                 outer.append(entry)
             return value
 
+    def clear(self) -> None:
+        with self._lock:
+            for entry in list(self._by_age):
+                self._remove(entry)
+
     def forget_prepared_calls(self) -> None:
         """Drop them, since something that they were prepared from has changed."""
         with self._lock:

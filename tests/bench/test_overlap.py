@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from bench.__main__ import main
 from bench.link import Link
-from bench.overlap import command, rows, timeline, timing, traffic
+from bench.overlap import command, rows, sparse, timeline, timing, traffic
 from bench.overlap.layers import Shard
 from bench.workloads import Workload
 from tests.support.link import needs_namespace
@@ -50,7 +50,7 @@ def test_rows_and_timeline_on_the_emulated_link(tmp_path, capsys):
 def test_every_row(tmp_path, monkeypatch):
     monkeypatch.setattr(command, "BYTES_GRID", (4, 23, 40))
     found = run_of(tmp_path)["rows"]
-    for name, layers in {"heads": 3, "compiled": 1, "windows": 1, "ring": 1}.items():
+    for name, layers in {"heads": 3, "compiled": 1, "windows": 1, "ring": 1, "halo": 1}.items():
         assert sum(row["what"].endswith(f"{name}, hidden") for row in found) == 2 * layers
     assert all("optional" in row["reason"] for row in found if "reason" in row)
     assert [row["value"] for row in found if "temporal" in row["what"]] == [0, 0]
@@ -96,6 +96,19 @@ def bytes_of_two_streams():
 def test_two_streams_send_their_formula():
     found = on_ranks(2, bytes_of_two_streams)[0]
     assert found["bytes"] == found["formula_bytes"]
+
+
+def sparse_measures():
+    with mock.patch.multiple(sparse, GRID=(1, 2, 40), CACHED_FRAMES=3):
+        race = sparse.race(real_link(), replace(LAYER, grid=sparse.GRID), "forward+backward", 2)
+        return race, sparse.count(real_link(), 2, 4)
+
+
+def test_the_halo_and_the_cache_are_measured():
+    race, sent = on_ranks(2, sparse_measures)[0]
+    assert race["agrees"] and len(timing.hidden_shares(race)) == 2
+    assert sent["halo forward+backward"] == 2 * sent["halo forward"] == 2 * 6 * 2 * 2 * 8 * 4
+    assert sent["cached 3"] == sent["cached 1"] == sent["heads forward"]
 
 
 def count_flops():

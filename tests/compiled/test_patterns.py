@@ -4,8 +4,8 @@ import torch
 
 import seqfuse
 from tests import ptxrun
-from tests.support.pattern_calls import PatternCall
 from tests.support.cases import Case
+from tests.support.pattern_calls import PatternCall
 
 BF16 = torch.bfloat16
 STREAMING = {"streaming_forward", "streaming_dq", "streaming_dkdv"}

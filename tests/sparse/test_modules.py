@@ -112,15 +112,12 @@ def test_new_values_compile_nothing(make, values):
 @pytest.mark.more
 def test_any_grid_in_one_graph_and_in_an_exported_program():
     torch.compiler.reset()
-    layer, counter = (
-        seqfuse.nn.SelfAttention(16, 2, pattern=NEAR).to(DEVICE),
-        CompileCounterWithBackend("aot_eager"),
-    )
-    fast = torch.compile(layer, fullgraph=True, dynamic=True, backend=counter)
-    for grid in ((4, 5), (7, 6)):
+    layer = seqfuse.nn.SelfAttention(16, 2, pattern=NEAR).to(DEVICE)
+    fast = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    for grid, stance in (((4, 5), "default"), ((7, 6), "fail_on_recompile")):
         x = random_tensor(1, grid[0] * grid[1], 16)
-        assert_close(fast(x, grid=grid), layer(x, grid=grid))
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance(stance):
+            assert_close(fast(x, grid=grid), layer(x, grid=grid))
     x, file = x.unflatten(1, grid), io.BytesIO()
     torch.export.save(torch.export.export(layer, (x,)), file)
     assert_close(torch.export.load(io.BytesIO(file.getvalue())).module()(x), layer(x))

@@ -153,7 +153,7 @@ def bad_calls(ranks):
         with pytest.raises(ValueError, match=name):
             seqfuse.attention(q, q, q, parallel=parallel, **options)
     for own in ([Sliding(1, 1), Sliding(2, 1)], [Packed([5, 7]), Packed([7, 5])])[: 2 * ranks - 2]:
-        with pytest.raises(ValueError, match="ranks disagree on.* pattern"):
+        with pytest.raises(ValueError, match=r"ranks disagree on.* pattern"):
             seqfuse.attention(q, q, q, parallel=parallel, pattern=own[dist.get_rank()])
     torch.testing.assert_close(seqfuse.attention(q, q, q, parallel=parallel, pattern=NEAR), q)
 

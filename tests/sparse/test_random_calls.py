@@ -5,8 +5,8 @@ import random
 import pytest
 
 import seqfuse
-from tests.support.pattern_calls import BOXES, KINDS, draw
 from tests.support import TRITON_BACKENDS
+from tests.support.pattern_calls import BOXES, KINDS, draw
 from tests.support.ranks import on_ranks
 from tests.support.sharded import cut
 

@@ -60,13 +60,23 @@ def add_to(target: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
 
 @device
 def relative_tile(
-    relative: Relative, head: tl.tensor, query: tl.tensor, key: tl.tensor, QUERIES: tl.constexpr
+    relative: Relative,
+    head: tl.tensor,
+    query: tl.tensor,
+    key: tl.tensor,
+    QUERIES: tl.constexpr,
+    ONCE: tl.constexpr = False,
 ) -> tl.tensor:
-    """The relative bias of the numbers `query` and `key`. `QUERIES` is the former's axis."""
+    """The relative bias of the numbers `query` and `key`. `QUERIES` is the former's axis.
+
+    With `ONCE` a key's coordinates are loaded once, and a gather shares them out among the threads.
+    """
     at, entry = relative.coordinates, 0
     for axis in tl.static_range(len(relative.RADII)):
-        own = tl.expand_dims(tl.load(at + query), 1 - QUERIES)
-        other = tl.expand_dims(tl.load(at + key), QUERIES)
+        own, other = tl.expand_dims(tl.load(at + query), 1 - QUERIES), tl.load(at + key)
+        if ONCE:
+            other = tl.gather(other, tl.arange(0, key.shape[0]), 0)
+        other = tl.expand_dims(other, QUERIES)
         radius = relative.RADII[axis]
         distance = tl.minimum(tl.maximum(own - other, -radius), radius)
         entry = entry * (2 * radius + 1) + (distance + radius)

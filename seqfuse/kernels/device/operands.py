@@ -2,6 +2,7 @@
 
 Upper-case fields are compile-time constants. A field or operand that is None compiles to nothing.
 Triton 3.6 needs a nested tuple to hold no None, and to be followed by a constant or a None.
+Nor can it ask of a tuple that holds a None whether it `is None`.
 """
 
 import functools
@@ -91,10 +92,11 @@ class Linear(NamedTuple):
     INPUTS: Any
     OUTPUT_STRIDE: Any
     INPUT_STRIDE: Any
+    PACKED: Any  # whether its outputs are q, k and v
 
 
-def linear_layer(weight: Tensor, bias: Tensor | None) -> Linear:
-    sizes = map(constant, (*weight.shape, *weight.stride()))
+def linear_layer(weight: Tensor, bias: Tensor | None, packed: bool = False) -> Linear:
+    sizes = map(constant, (*weight.shape, *weight.stride(), int(packed)))
     return Linear(weight, None if bias is None else bias.contiguous(), *sizes)
 
 
@@ -301,9 +303,9 @@ class PackedMasks(NamedTuple):
     bias: Any
     drop: Any
     key_lengths: Any
-    CAUSAL: Any
     relative: Any
     numbers: Any  # of each row of memory, if tokens are not numbered by their place in their group
+    CAUSAL: Any
 
 
 def packed_masks(spec: Spec) -> PackedMasks:
@@ -311,4 +313,4 @@ def packed_masks(spec: Spec) -> PackedMasks:
     lengths = None if spec.key_ranges is None else spec.key_ranges.lengths
     sparse, causal = spec.walk.sparse, constant(int(spec.walk.causal))
     numbers = None if sparse is None else tables_of(sparse.queries).by_row
-    return PackedMasks(added, dropout_arguments(spec), lengths, causal, relative(spec), numbers)
+    return PackedMasks(added, dropout_arguments(spec), lengths, relative(spec), numbers, causal)

@@ -23,6 +23,7 @@ class Projected(NamedTuple):
     v: Any
     q: Any = None
     k: Any = None
+    END: Any = None  # for Triton 3.6; see `operands.py`
 
 
 def qkv_layers(layers: Sequence[tuple[Tensor, Tensor | None]]) -> list[Linear | None]:
@@ -30,7 +31,7 @@ def qkv_layers(layers: Sequence[tuple[Tensor, Tensor | None]]) -> list[Linear | 
 
     A single layer is a packed one for `project_together`, and the other two are then None.
     """
-    return [*(linear_layer(*layer) for layer in layers), None, None][:3]
+    return [*(linear_layer(*layer, len(layers) == 1) for layer in layers), None, None][:3]
 
 
 @device

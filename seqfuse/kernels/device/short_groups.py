@@ -94,7 +94,7 @@ def packed_softmax(
             order = tl.arange(0, dots.shape[0])
             added = tl.gather(load_bias(masks.bias, at, tokens.valid), order, 0)[None, :]
     if masks.relative is not None:
-        by_distance = relative_tile(masks.relative, head, number, number, 0)
+        by_distance = relative_tile(masks.relative, head, number, number, 0, True)
         added = by_distance if masks.bias is None else added + by_distance
     BIASED: tl.constexpr = masks.bias is not None or masks.relative is not None
     NATURAL: tl.constexpr = BIASED or dtype == tl.float32

@@ -125,11 +125,10 @@ def streaming_tile(kernel: str, q: Tensor, length: int, spec: Spec, shared: bool
     """`choose_tile`, for a kernel that keeps tiles of groups of up to `length` tokens."""
     if (sparse := spec.walk.sparse) is None:
         return choose_tile(kernel, q, length, spec, shared)
-    size = sparse.blocks().size
-    side = min(size & -size, 128)
-    return within_blocks(
-        choose_tile(kernel, q, side, spec, shared), side, spec.relative is not None
-    )
+    size, queries, _, _ = sparse.blocks()
+    side, tested = min(size & -size, 128), queries.bounds is not None
+    crowded = spec.relative is not None or (tested and kernel == "streaming_dkdv")
+    return within_blocks(choose_tile(kernel, q, side, spec, shared), side, crowded)
 
 
 def query_programs(q: Tensor, spec: Spec, rows: int) -> int:

@@ -125,11 +125,13 @@ def candidates(problem: Problem) -> list[Tile]:
     return list(dict.fromkeys(options))
 
 
-def within_blocks(tile: Tile, side: int, relative: bool) -> Tile:
-    """A streaming kernel's `tile`, for a sparse walk whose blocks are multiples of `side`."""
+def within_blocks(tile: Tile, side: int, crowded: bool) -> Tile:
+    """A streaming kernel's `tile`, for a sparse walk whose blocks are multiples of `side`.
+
+    A `crowded` kernel would spill with a step of 64.
+    """
     rows = min(tile.rows, side)
-    # The table's addresses take as many registers as the scores.
-    step, columns = (min(size, side, 32 if relative else 64) for size in (tile.step, tile.columns))
+    step, columns = (min(size, side, 32 if crowded else 64) for size in (tile.step, tile.columns))
     return replace(tile, rows=rows, step=step, columns=columns, warps=8 if rows == 128 else 4)
 
 
