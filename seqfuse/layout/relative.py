@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from seqfuse.layout.cache import cached, lasting
+from seqfuse.layout.sparse.axis import numbers
+from seqfuse.layout.sparse.tiling import unravelled
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +30,5 @@ class RelativeBias:
 
 @cached
 def coordinates_of(shape: tuple[int, ...], ends: tuple[int, int], device: torch.device) -> Tensor:
-    numbers = torch.arange(math.prod(shape), device="cpu")
-    strides = [max(1, math.prod(shape[axis + 1 :])) for axis in range(len(shape))]
-    found = [numbers // stride % max(1, n) for stride, n in zip(strides, shape, strict=True)]
-    return lasting(torch.nn.functional.pad(torch.stack(found), ends, value=-1), device)
+    found = unravelled(numbers(math.prod(shape)), shape)
+    return lasting(torch.nn.functional.pad(found, ends, value=-1), device)

@@ -75,6 +75,46 @@ def test_the_other_layers_that_exchange_sizes():
     assert on_ranks(2, other_layers) == [[], []]
 
 
+def with_a_pattern(name, backend, strategy=None):
+    """Its values live on the GPU, or come from the host in each call."""
+    parallel = strategy and seqfuse.SequenceParallel(strategy=strategy)
+    cache = functools.cache(seqfuse.KVCache)  # within the simulation
+    q = CASE.random(1, 14 if strategy else 26, 2, 16).requires_grad_()
+    flat, kept = {"grid": (4, 6), "replicated": (2, 0)}, torch.eye(4).bool()[None, None]
+    biases = {"relative_bias": CASE.random(2, 3, 3), "bias": CASE.random(26)}
+    biases, lengths = {n: t.requires_grad_() for n, t in biases.items()}, torch.tensor([20, 6])
+    options = {
+        "Neighborhood": lambda: flat | biases | {"pattern": seqfuse.Neighborhood(3)},
+        "window": lambda: biases | {"grid": (2, 13), "window": (2, 4)},
+        "BlockSparse": lambda: flat | {"pattern": seqfuse.BlockSparse.from_mask(kept, (2, 3))},
+        "TopBlocks": lambda: flat | {"pattern": seqfuse.TopBlocks((2, 3), 0.5)},
+        "Packed": lambda: {"pattern": seqfuse.Packed(lengths), "causal": True},
+        "Packed from a list": lambda: {"pattern": seqfuse.Packed([20, 6])},
+        "cache": lambda: {"cache": cache()},
+    }[name]
+
+    def step():
+        seqfuse.attention(q, q, q, parallel=parallel, **options()).sum().backward()
+        if name == "cache":
+            cache().commit()
+
+    return syncs_of(step, backend)
+
+
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.more)])
+@pytest.mark.parametrize(
+    "name",
+    ["Neighborhood", "window", "BlockSparse", "TopBlocks", "Packed", "Packed from a list", "cache"],
+)
+def test_a_pattern(name, backend):
+    assert with_a_pattern(name, backend) == []
+
+
+@pytest.mark.parametrize(("name", "strategy"), [("Neighborhood", "halo"), ("cache", "heads")])
+def test_a_sharded_pattern(name, strategy):
+    assert on_ranks(2, with_a_pattern, name, "torch", strategy) == [[], []]
+
+
 def diffusers_model(family, mode):
     model, inputs = models.build(family, (2, 2, 2))
     parallel = functools.cache(lambda: parallelize(model, inputs=mode))  # within the simulation

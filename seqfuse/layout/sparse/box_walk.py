@@ -12,7 +12,13 @@ from torch import Tensor
 from seqfuse.layout.cache import cached, lasting
 from seqfuse.layout.sparse.axis import Axis, codes, numbers, outer_sum
 from seqfuse.layout.sparse.boxes import Boxes, Shape
-from seqfuse.layout.sparse.tiling import AxisTiling, best_tiling, strides_of, tile_numbers
+from seqfuse.layout.sparse.tiling import (
+    AxisTiling,
+    best_tiling,
+    strides_of,
+    tile_numbers,
+    unravelled,
+)
 from seqfuse.layout.sparse.walk import (
     BLOCK_COSTS,
     Blocks,
@@ -221,13 +227,12 @@ def _displacements(walk: BoxWalk, radii: Shape) -> Displacements:
     axes, tilings, queries, keys, own, other, _ = _pairs(walk)
     tile = [tiling.queries.coordinates.shape[1] for tiling in tilings]
     steps = torch.tensor([axis.step for axis in axes], device="cpu")[:, None]
-    within = torch.stack(torch.unravel_index(numbers(math.prod(tile)), tile)) * steps
+    within = unravelled(numbers(math.prod(tile)), tile) * steps
 
     def origins(tokens: Tensor) -> Tensor:
         """Each block's first coordinates, `[axes, blocks]`, even if that token is missing."""
         number, place = tokens.max(1)
-        found = torch.unravel_index(number - walk.keys.ends[0], walk.shape)
-        return torch.stack(found) - within[:, place]
+        return unravelled(number - walk.keys.ends[0], walk.shape) - within[:, place]
 
     # Beyond this, every pair of the two blocks reads the table's edge.
     far = torch.tensor(radii, device="cpu")[:, None] + within[:, -1:]

@@ -74,7 +74,8 @@ class PackedWalk(SparseWalk):
         ):
             starts[length].append(start)
         for length, own in starts.items():
-            for runs in torch.tensor(own, device=device).split(max(1, room // max(1, length))):
+            firsts = torch.tensor(own, device="cpu").to(device, non_blocking=device.type == "cuda")
+            for runs in firsts.split(max(1, room // max(1, length))):
                 tokens = runs[:, None] + torch.arange(length, device=device)
                 yield Gather(tokens, tokens[None, None], False, self.up_to_itself)
 

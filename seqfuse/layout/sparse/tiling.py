@@ -104,6 +104,12 @@ def strides_of(shape: Sequence[int]) -> list[int]:
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
+def unravelled(places: Tensor, shape: Sequence[int]) -> Tensor:
+    """The coordinates `[axes, places]` of places in the row-major order of a grid."""
+    sizes = [max(1, length) for length in shape]
+    return torch.stack([places // s % n for s, n in zip(strides_of(sizes), sizes, strict=True)])
+
+
 def tile_numbers(coordinates: Sequence[Tensor], shape: Sequence[int], first: int) -> Tensor:
     """The tokens of each tile, `[tiles, volume]`, from each axis's `[tiles, size]`. -1 is none.
 
