@@ -11,10 +11,9 @@ import torch
 import torch.distributed as dist
 
 import seqfuse
-from seqfuse.comm.group import STRATEGIES
 from seqfuse.layout.cache import TABLES
 from seqfuse.layout.shards import chunk_sizes
-from tests.support import DEVICE
+from tests.support import DENSE_STRATEGIES, DEVICE
 from tests.support.ranks import on_ranks
 
 pytestmark = pytest.mark.slow
@@ -92,7 +91,7 @@ def _soak(strategy, steps=STEPS, warm_up=WARM_UP, leak=False):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "ranks"), [*((name, 2) for name in STRATEGIES), ("heads2xring2", 4)]
+    ("strategy", "ranks"), [*((name, 2) for name in DENSE_STRATEGIES), ("heads2xring2", 4)]
 )
 def test_memory_is_flat_and_caches_are_bounded(strategy, ranks):
     assert on_ranks(ranks, _soak, strategy) == [{}] * ranks

@@ -18,9 +18,8 @@ from torch.utils.checkpoint import checkpoint
 import seqfuse
 from examples import train_fsdp
 from examples.train_fsdp import Denoiser, batch
-from seqfuse.comm.group import STRATEGIES
 from seqfuse.ops.strategies import observed
-from tests.support import DEVICE
+from tests.support import DENSE_STRATEGIES, DEVICE
 from tests.support.ranks import on_ranks
 
 
@@ -96,7 +95,7 @@ def against_one_device(engine, strategy, shape=(2, 2), height=7):
 @pytest.mark.parametrize(
     ("engine", "strategy"),
     [
-        *(("FSDP2", strategy) for strategy in STRATEGIES),
+        *(("FSDP2", strategy) for strategy in DENSE_STRATEGIES),
         *(
             (engine, "auto")
             for engine in ("DDP", "HSDP", "FSDP2 on each linear", "FSDP2, recomputed")

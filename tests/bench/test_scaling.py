@@ -22,7 +22,7 @@ def test_saved_bytes_count_each_storage_once_and_whole():
     assert saved.saved_bytes(lambda x: (x[:2] * x[2:4]).exp(), x) == 400 + 8
 
 
-@pytest.mark.more
+@pytest.mark.slow
 def test_saved_bytes_on_every_backend(tmp_path):
     status, rows = rows_of(tmp_path, "saved")
     assert status == 0

@@ -75,7 +75,7 @@ def test_acceptance_at_full_size(case, loss):
     on_ranks(4, acceptance, 1152, 16, *case, "torch", loss)
 
 
-@pytest.mark.slow(except_for=4)
+@pytest.mark.slow(except_for=2)
 @pytest.mark.more(except_for=1)
 @pytest.mark.parametrize("loss", ["mean", "random"])
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -70,7 +70,9 @@ def run(path, *arguments):
 
 
 @pytest.mark.more(except_for=6)
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    "backend", [pytest.param(b, marks=pytest.mark.slow if b == "triton" else ()) for b in BACKENDS]
+)
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 def test_golden(path, backend):
     run(path, backend, False)

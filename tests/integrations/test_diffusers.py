@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 
 import seqfuse
-from seqfuse.comm.group import STRATEGIES
 from seqfuse.integrations.diffusers import parallelize
 from seqfuse.layout.shards import chunk_sizes
 from tests.integrations.models import (
@@ -23,7 +22,7 @@ from tests.integrations.models import (
     moved,
     results,
 )
-from tests.support import DEVICE, TRITON_BACKENDS
+from tests.support import DENSE_STRATEGIES, DEVICE, TRITON_BACKENDS
 from tests.support.ranks import on_ranks
 from tests.support.traffic import traffic
 
@@ -52,7 +51,7 @@ def test_outputs_and_gradients(name, grid):
     on_ranks(3, compare, name, grid)
 
 
-@pytest.mark.parametrize("strategy", [name for name in STRATEGIES if name != "auto"])
+@pytest.mark.parametrize("strategy", [name for name in DENSE_STRATEGIES if name != "auto"])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_strategies(name, strategy):
     on_ranks(3, compare, name, (2, 1, 4), seqfuse.SequenceParallel(strategy=strategy, chunks=2))
@@ -64,7 +63,7 @@ def test_random_cases(ranks):
     draw = random.Random(ranks)
     for name in VARIANTS * 2:
         grid = [draw.randint(1, 3) for _ in range(3)]
-        strategy = draw.choice([*STRATEGIES, *["heads2xring2"] * (ranks == 4)])
+        strategy = draw.choice([*DENSE_STRATEGIES, *["heads2xring2"] * (ranks == 4)])
         parallel = seqfuse.SequenceParallel(strategy=strategy)
         on_ranks(ranks, compare, name.replace("image", "image, spread"), grid, parallel)
 

@@ -72,7 +72,7 @@ def test_one_graph_for_all_lengths():
     layers_compile(None)
 
 
-@pytest.mark.more
+@pytest.mark.slow
 def test_one_graph_for_all_lengths_of_uneven_shards():
     on_ranks(2, layers_compile, seqfuse.SequenceParallel())
 

@@ -85,8 +85,8 @@ STRATEGIES = [
 ]
 
 
-@pytest.mark.slow(except_for=48)
-@pytest.mark.more(except_for=18)
+@pytest.mark.slow(except_for=20)
+@pytest.mark.more(except_for=10)
 @pytest.mark.parametrize("seed", range(24))
 @pytest.mark.parametrize(("ranks", "strategy"), STRATEGIES)
 def test_on_shards(ranks, strategy, seed):
@@ -217,10 +217,16 @@ def test_compiled():
     compiled(None, "aot_eager", {"qk_norm": "layer", "num_kv_heads": 2, "scale": 0.3})
 
 
-@pytest.mark.slow(except_for=1)
-@pytest.mark.more
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-@pytest.mark.parametrize("strategy", ["heads", "windows", "ring"])
+@pytest.mark.parametrize(
+    ("strategy", "backend"),
+    [
+        pytest.param(
+            s, b, marks=pytest.mark.more if (s, b) == ("heads", "aot_eager") else pytest.mark.slow
+        )
+        for s in ("heads", "windows", "ring")
+        for b in ("aot_eager", "inductor")
+    ],
+)
 def test_compiled_on_shards(strategy, backend):
     parallel = SequenceParallel(strategy=strategy, chunks=2)
     on_ranks(2, compiled, parallel, backend, {"qk_norm": "rms_across_heads"})

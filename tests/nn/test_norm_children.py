@@ -153,6 +153,7 @@ def test_lora_on_both_streams_and_two_ranks(qk_norm):
     on_ranks(2, joint_lora, qk_norm)
 
 
+@pytest.mark.slow
 def test_compiled():
     torch.compiler.reset()
     wan, cross = grouped("rms_across_heads", scale=0.3), CrossAttention(10, 2, qk_norm="layer")

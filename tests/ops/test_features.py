@@ -15,7 +15,7 @@ from seqfuse.layout.sparse.rules import BOXES
 from seqfuse.layout.spec import GLOBAL_TOKENS, MASKED_WINDOW, SPARSE
 from seqfuse.ops import api, options
 from seqfuse.ops.backends import selection
-from tests.support import DEVICE, flash_stand_in, patterns, reference
+from tests.support import DEVICE, TRITON_BACKENDS, flash_stand_in, patterns, reference
 from tests.support.cases import Case, check_attention, check_block
 from tests.support.compare import assert_accurate
 from tests.support.ranks import on_ranks
@@ -169,20 +169,24 @@ def test_every_feature_is_tried_and_every_list_names_only_those():
     assert all(plan.features <= {*USES, options.NO_LSE} for plan in registry.KINDS.values())
 
 
+def tier(backend, strategy):
+    if backend not in TRITON_BACKENDS:
+        return pytest.mark.more if strategy and backend == "flash" else ()
+    in_ci = (backend, strategy) in (("fused", None), ("triton", "heads"), ("triton", "halo"))
+    return pytest.mark.more if in_ci else pytest.mark.slow
+
+
 @pytest.mark.parametrize(
     ("backend", "strategy"),
-    [
-        pytest.param(b, s, marks=pytest.mark.more if s and b not in ("torch", "auto") else ())
-        for b in selection.NAMES
-        for s in STRATEGIES
-    ],
+    [pytest.param(b, s, marks=tier(b, s)) for b in selection.NAMES for s in STRATEGIES],
 )
 def test_right_numbers_or_a_refusal(backend, strategy):
     by_rank = on_ranks(2, outcomes, backend, strategy) if strategy else [outcomes(backend, None)]
     refused = (
         {"bias", "dropout_p", "softcap", options.LSE_GRADIENT} if backend == "flash" else set()
     )
-    refused |= set(SPARSE_USES) if backend == "flash" or strategy == "ring" else set()
+    refused |= set(SPARSE_USES) - {"cache"} if backend == "flash" else set()
+    refused |= set(SPARSE_USES) if strategy == "ring" else set()
     refused |= {"packed keys"} if strategy else set()
     if strategy == "windows":
         refused |= set(SPARSE_USES) - {"relative_bias", MASKED_WINDOW}

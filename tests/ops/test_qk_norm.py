@@ -44,8 +44,8 @@ def modern(seed, most_tokens):
     )
 
 
-@pytest.mark.slow(except_for=24)
-@pytest.mark.more(except_for=9)
+@pytest.mark.slow(except_for=12)
+@pytest.mark.more(except_for=5)
 @pytest.mark.parametrize("seed", range(40))
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_random_calls(backend, seed):
@@ -200,8 +200,8 @@ STRATEGIES = [
 ]
 
 
-@pytest.mark.slow(except_for=48)
-@pytest.mark.more(except_for=18)
+@pytest.mark.slow(except_for=20)
+@pytest.mark.more(except_for=10)
 @pytest.mark.parametrize("seed", range(24))
 @pytest.mark.parametrize(("ranks", "strategy"), STRATEGIES)
 def test_random_sharded_calls(ranks, strategy, seed):

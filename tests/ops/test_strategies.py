@@ -57,8 +57,8 @@ def random_call(seed, ranks, strategy, backend):
     check_attention(case, backend, sharded(seqfuse.attention, *layout), **more)
 
 
-@pytest.mark.slow(except_for=50)
-@pytest.mark.more(except_for=20)
+@pytest.mark.slow(except_for=30)
+@pytest.mark.more(except_for=14)
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize(("ranks", "strategy"), [(n, s) for n in (2, 3, 4) for s in STRATEGIES[n]])
 def test_random_calls(ranks, strategy, seed):
@@ -97,8 +97,8 @@ def dropout_as_on_one_device(strategy, options, backend, replicated):
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.slow(except_for=4)
-@pytest.mark.more(except_for=2)
+@pytest.mark.slow(except_for=2)
+@pytest.mark.more(except_for=1)
 @pytest.mark.parametrize("backend", ["torch", "fused"])
 @pytest.mark.parametrize(
     ("strategy", "options", "replicated"),

@@ -101,7 +101,7 @@ def with_a_pattern(name, backend, strategy=None):
     return syncs_of(step, backend)
 
 
-@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.more)])
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "name",
     ["Neighborhood", "window", "BlockSparse", "TopBlocks", "Packed", "Packed from a list", "cache"],

@@ -161,7 +161,7 @@ def test_plan_shows_the_halo(capsys):
         assert "pattern" in capsys.readouterr().err
 
 
-@pytest.mark.more
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["causal_rollout", "video_sparse_attention"])
 def test_example(name):
     example = Path(__file__).parents[2] / "examples" / f"{name}.py"

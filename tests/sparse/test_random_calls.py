@@ -19,7 +19,11 @@ def test_torch(kind, seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 12))]
+    "seed",
+    [
+        pytest.param(0, marks=pytest.mark.more),
+        *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 12)),
+    ],
 )
 @pytest.mark.parametrize("kind", KINDS)
 def test_triton(kind, seed):

@@ -4,6 +4,7 @@ import os
 
 import torch
 
+from seqfuse.comm.group import STRATEGIES
 from seqfuse.tools import reference as reference
 
 # Before anything imports Triton. With a GPU, the same tests run the compiled kernels. Without one,
@@ -16,3 +17,4 @@ os.environ["SEQFUSE_TUNING_FILE"] = ""  # the shipped tiles, whatever this user 
 
 TRITON_BACKENDS = ("triton", "fused")
 BACKENDS = ("torch", *TRITON_BACKENDS)
+DENSE_STRATEGIES = tuple(name for name in STRATEGIES if name != "halo")  # it needs a pattern

@@ -14,7 +14,7 @@ from tests.support import ON_GPU, environment
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.more
+@pytest.mark.slow
 def test_check_under_torchrun():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     done = subprocess.run(

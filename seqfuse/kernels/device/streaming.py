@@ -126,8 +126,9 @@ def streaming_tile(kernel: str, q: Tensor, length: int, spec: Spec, shared: bool
     if (sparse := spec.walk.sparse) is None:
         return choose_tile(kernel, q, length, spec, shared)
     size, queries, _, _ = sparse.blocks()
-    side, tested = min(size & -size, 128), queries.bounds is not None
-    crowded = spec.relative is not None or (tested and kernel == "streaming_dkdv")
+    side = min(size & -size, 128)
+    burden = {"streaming_dq": spec.bias, "streaming_dkdv": queries.bounds}
+    crowded = spec.relative is not None or burden.get(kernel) is not None
     return within_blocks(choose_tile(kernel, q, side, spec, shared), side, crowded)
 
 
