@@ -105,6 +105,7 @@ def streaming_dq(
     `RESCALED` the weights are summed again, and rescaled. So is delta, free of the output's
     rounding, which would add up in the gradient of a broadcast bias. Large keys magnify that
     rounding in dQ too, so with two `SWEEPS` a tile with large scores first corrects delta alone.
+    So does one with a single step of keys, where that is cheap, and dQ may cancel to zero.
     """
     group, head, queries, start, tokens = own_queries(
         tl.program_id(0), q_tables, groups, heads, longest_q, BLOCK_M
@@ -140,7 +141,8 @@ def streaming_dq(
         for MASKED in tl.static_range(1 if LISTED else 0, -1 if LISTED else 2, -1 if LISTED else 1):
             begin, end = turns(visits, MASKED)
             if SWEEP < SWEEPS:
-                end = tl.where(tl.max(tl.abs(row_lse)) > LARGE, end, begin)
+                corrects = (tl.max(tl.abs(row_lse)) > LARGE) | (visits.end <= BLOCK_N)
+                end = tl.where(corrects, end, begin)
             for turn in tl.range(begin, end, BLOCK_N):
                 key = first_key(q_tables, k_tables, visits, turn, MASKED) + tl.arange(0, BLOCK_N)
                 k, v, columns = load_keys(K, V, k_tables, keys, key, key_head, shape, MASKED)
