@@ -5,7 +5,9 @@ import math
 import os
 from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
 
 
 class Link(NamedTuple):
@@ -15,6 +17,21 @@ class Link(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.bandwidth:g} GB/s, {self.latency:g} µs, {self.tflops:g} TFLOP/s"
+
+
+class Nodes(NamedTuple):
+    """Machines that each hold `ranks` consecutive ranks, and the link between them.
+
+    Only `seqfuse plan` knows them: a run has one link for all pairs of ranks.
+    """
+
+    ranks: int
+    link: Link
+
+    def apart(self, ranks: int) -> Tensor:
+        """`[from, to]` for a group of so many `ranks`: whether the two are on different nodes."""
+        node = torch.arange(ranks, device="cpu") // self.ranks
+        return node[:, None] != node
 
 
 # Round figures for H100s, and for one CPU core behind gloo. None of them was measured.
@@ -47,6 +64,18 @@ def parse_link(text: str, default: str) -> Link:
             )
         link = link._replace(**{name: value})
     return link
+
+
+def link_text(link: Link) -> str:
+    """A value of `SEQFUSE_LINK` that means `link`: the nearest name, and what differs from it."""
+
+    def spelled(name: str) -> list[str]:
+        figures = zip(Link._fields, link, LINKS[name], strict=True)
+        own = (f"{field}={value}" for field, value, usual in figures if value != usual)
+        return [name, *(entry.removesuffix(".0") for entry in own)]
+
+    shortest: list[str] = min(map(spelled, LINKS), key=len)
+    return ",".join(shortest)
 
 
 def link_for(group: dist.ProcessGroup) -> Link:
