@@ -135,6 +135,11 @@ class HaloPlan:
         q = rows * head_dim
         return SavedSizes([q, own, own, q, received, ends * head_dim], [rows, ends, ends])
 
+    def buffers(self) -> Tensor:
+        """The keys that leave, and the global queries' parts that leave and arrive."""
+        traffic = self.traffic()
+        return traffic.dispatched.sum(1) + 2 * traffic.combined.sum(1)
+
     @property
     def key_shares(self) -> list[int]:
         """How many keys each rank attends to for the global queries. The first has the global."""

@@ -108,6 +108,19 @@ class HeadsPlan:
         projected = geometry.samples * own if geometry.widths else None
         return _saved_sizes(geometry.head_layout, queries, keys, projected)
 
+    def buffers(self) -> Tensor:
+        """A shard's q, k, v and output; the replicated tokens' output, and each rank's copy."""
+        geometry, counts = self.geometry, self.ring.queries.assignment.counts
+        queries, keys = (
+            side.assignment.of_shards(geometry.replicated)
+            for side in (self.ring.queries, self.ring.keys)
+        )
+        q, k, _ = geometry.head_layout.widths
+        shard = 2 * (q * queries.sum(1) + k * keys.sum(1)) * self.moves
+        ends = (counts - queries).sum(0).repeat_interleave(self.ulysses_degree)
+        own = ends * self._heads_of_ranks() * (q // geometry.key_heads)
+        return shard + sum(geometry.replicated) * q + geometry.ranks * own
+
     @functools.cached_property
     def _received(self) -> list[list[int]]:
         """How many queries, and how many keys, each Ulysses group gets of one sample."""

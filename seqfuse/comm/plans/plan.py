@@ -79,3 +79,9 @@ class Plan(Protocol):
     def work(self) -> Work: ...
 
     def saved_sizes(self, rank: int, training: bool) -> SavedSizes: ...
+
+    def buffers(self) -> Tensor:
+        """For each rank, the elements per sample that forward's exchanges read or write.
+
+        Those that lie in the saved tensors are left out.
+        """

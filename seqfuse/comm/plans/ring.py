@@ -6,6 +6,7 @@
 from typing import ClassVar
 
 import torch
+from torch import Tensor
 
 from seqfuse.comm.plans.geometry import Geometry
 from seqfuse.comm.plans.heads import HeadsPlan
@@ -65,3 +66,10 @@ class RingPlan(HeadsPlan):
         """As under `heads`, and beside each log-sum-exp the excess of `Merge.finish`."""
         activations, statistics = super().saved_sizes(rank, training)
         return SavedSizes(activations, 2 * statistics)
+
+    def buffers(self) -> Tensor:
+        """As under `heads`, and k and v: a rank's own, and those of two steps."""
+        arriving = self.ring.all_needed().fill_diagonal_(0).amax(0)
+        keys = self.ring.keys.assignment.counts.sum(0) + min(2, self.ring_degree - 1) * arriving
+        width = 2 * self._heads_of_ranks() * self.geometry.head_dim
+        return super().buffers() + keys.repeat_interleave(self.ulysses_degree) * width

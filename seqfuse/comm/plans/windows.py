@@ -130,6 +130,23 @@ class WindowsPlan:
             activations = [queries * geometry.widths[0], *[q, q + 2 * k] * training]
         return SavedSizes(activations, [queries * geometry.heads])
 
+    def buffers(self) -> Tensor:
+        """The messages of the chunks that travel.
+
+        With one sample an owner has none of its own: it works in what it saves, and in its y.
+        """
+        geometry, (q, k, _) = self.geometry, self.geometry.head_layout.widths
+        travels, several = torch.tensor(self.travels, device="cpu"), geometry.samples > 1
+
+        def tokens(side: TokenAssignment) -> Tensor:
+            counts = side.counts.unflatten(1, (-1, geometry.ranks))[:, travels].sum(1)
+            return counts.sum(1) + counts.sum(0) * several
+
+        if geometry.widths is None:
+            return 2 * (q * tokens(self.queries) + k * tokens(self.keys))
+        owned = self._by_owner()[0].sum(0) * (self.moves and not several)
+        return sum(geometry.widths) * tokens(self.queries) + geometry.widths[1] * owned
+
     @functools.cached_property
     def _held(self) -> list[list[int]]:
         """How many queries, and how many keys, each rank owns of one sample."""
