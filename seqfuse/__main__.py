@@ -1,6 +1,7 @@
 """`python -m seqfuse`, which is also installed as `seqfuse`."""
 
 import argparse
+import json
 import math
 import os
 import re
@@ -11,21 +12,15 @@ from typing import Any
 import torch
 
 import seqfuse
-from seqfuse.comm.links import LINKS, parse_link
-from seqfuse.comm.plans.geometry import Geometry
 from seqfuse.core import checks
-from seqfuse.layout.patterns import Pattern, Sparse, Windows
-from seqfuse.ops import attention_checks, pattern_checks
-from seqfuse.tools import check, planning
+from seqfuse.ops import attention_checks
+from seqfuse.tools import check, plan_arguments, plan_text, planning
+from seqfuse.tools.plan_arguments import Given, integers
 
 DTYPES = ("bfloat16", "float16", "float32")
 # Far beyond any model, so that a slip of the keyboard neither exhausts the memory nor overflows.
 LARGEST_TUNED = {"--dim": 2**15, "--batch x --grid x --dim": 2**35}
 LARGEST_PLANNED = {"--dim": 2**20, "--batch x --grid x --dim": 2**48}
-
-
-def integers(text: str) -> tuple[int, ...]:
-    return tuple(int(entry) for entry in text.split(","))
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -44,22 +39,9 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--inference", action="store_true", help="tune forward alone")
     command.set_defaults(run=_tune)
 
-    summary = "model what each strategy would send and take for one layer; needs no ranks"
+    summary = "model what each strategy would send, take and hold for one layer; needs no ranks"
     command = _layer_command(commands, "plan", summary)
-    command.add_argument("--ranks", type=int, default=8, help="in the group")
-    command.add_argument("--axis", type=int, default=1, help="the sharded grid axis, from 1")
-    command.add_argument("--shard-sizes", type=integers, help="none cuts as torch.chunk does")
-    command.add_argument("--shift", type=integers, help="of the windows")
-    command.add_argument("--pattern", help="in place of --window, as in 'Neighborhood((3,7,7))'")
-    command.add_argument("--causal", action="store_true", help="with a causal mask")
-    command.add_argument("--key-heads", type=int, help="plan `attention` on q, k and v instead")
-    command.add_argument("--chunks", type=int, help="depth of the pipeline; none chooses")
-    command.add_argument(
-        "--link",
-        default=os.environ.get("SEQFUSE_LINK") or "nvlink",
-        help=f"one of {', '.join(LINKS)}, and figures that replace its own, as in "
-        "infiniband,bandwidth=25,latency=30,tflops=400 (GB/s, µs, TFLOP/s)",
-    )
+    plan_arguments.add_to(command)
     command.set_defaults(run=_plan)
     return parser
 
@@ -71,11 +53,14 @@ def _layer_command(commands: Any, name: str, summary: str) -> argparse.ArgumentP
         description=summary,
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
     )
-    command.add_argument("--grid", type=integers, default="12,45,80", help="tokens along each axis")
+    command.set_defaults(given=())
+    command.add_argument(
+        "--grid", action=Given, type=integers, default="12,45,80", help="tokens along each axis"
+    )
     command.add_argument("--window", type=integers, help="as in -1,8,8; none is dense")
     command.add_argument("--batch", type=int, default=1, help="samples")
-    command.add_argument("--dim", type=int, default=1152, help="width of the layer")
-    command.add_argument("--heads", type=int, default=16, help="number of heads")
+    command.add_argument("--dim", action=Given, type=int, default=1152, help="width of the layer")
+    command.add_argument("--heads", action=Given, type=int, default=16, help="number of heads")
     command.add_argument("--dtype", choices=DTYPES, default="bfloat16", help="of the layer")
     return command
 
@@ -92,26 +77,15 @@ def _check_sizes(args: argparse.Namespace, largest: dict[str, int]) -> None:
 
 
 def _plan(args: argparse.Namespace) -> int:
+    model = plan_arguments.apply_model(args)
     _check_sizes(args, LARGEST_PLANNED)
-    head_dim = args.dim // args.heads
-    for name in ("ranks", "key_heads", "chunks"):
-        if getattr(args, name) is not None:
-            checks.positive_int("--" + name.replace("_", "-"), getattr(args, name))
-    if args.heads % (args.key_heads or 1):
-        raise ValueError(f"--key-heads must divide the {args.heads} heads, got {args.key_heads}")
-    grid = planning.sharded_grid(args.grid, args.axis, args.ranks, args.shard_sizes)
-    pattern: Pattern = Windows(args.window, args.shift, args.causal)
-    if args.pattern is not None:
-        rule = planning.pattern_of(args.pattern)
-        pattern_checks.of_module(rule, args.window, args.causal)
-        pattern_checks.pattern(rule, len(args.grid), torch.empty(0), args.heads)
-        pattern = Sparse(rule)
-    geometry = Geometry(
-        grid, grid, args.heads, args.key_heads or args.heads, head_dim, pattern,
-        samples=args.batch, itemsize=getattr(torch, args.dtype).itemsize,
-        widths=None if args.key_heads else (args.dim, args.dim),
-    )  # fmt: skip
-    print(planning.report(geometry, args.chunks, parse_link(args.link, "nvlink")))
+    setup = plan_arguments.setup_of(args, model)
+    if args.json:
+        print(json.dumps(planning.figures(setup), indent=2))
+    elif args.memory or args.ranks_per_node or model:
+        print(plan_text.full(planning.figures(setup)))
+    else:
+        print(planning.report(setup.geometry, setup.chunks, setup.link))
     return 0
 
 
