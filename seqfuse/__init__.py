@@ -3,6 +3,7 @@
 from seqfuse import integrations, nn
 from seqfuse.comm.collectives import gather, split
 from seqfuse.comm.group import SequenceParallel
+from seqfuse.integrations.any_model import parallelize_attention
 from seqfuse.layout.qk_norm import QKNorm
 from seqfuse.layout.rope import Rope
 from seqfuse.layout.sparse.boxes import ChunkCausal, Neighborhood, Sliding
@@ -35,6 +36,7 @@ __all__ = [
     "gather",
     "integrations",
     "nn",
+    "parallelize_attention",
     "register_backend",
     "scaled_dot_product_attention",
     "split",

@@ -189,6 +189,12 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def remove_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
+    """Remove a forward pre-hook without its handle, which a copy of the module would not have."""
+    for key in [key for key, found in module._forward_pre_hooks.items() if found is hook]:
+        del module._forward_pre_hooks[key]
+
+
 def has_global_hooks() -> bool:
     """Whether a hook is registered for all modules."""
     return bool(

@@ -130,10 +130,14 @@ class JointAttention(nn.Module):
         )
         across = self.norm_across_heads
         norms = NormChildren(self.q_norm, self.k_norm, across)
-        context_norms = NormChildren(self.context_q_norm, self.context_k_norm, across, "context_")
+        context_norms = NormChildren(
+            self.context_q_norm, self.context_k_norm, across, ("context_q_norm", "context_k_norm")
+        )
         children = (
             Children(self.qkv, norms, self.proj),
-            Children(self.context_qkv, context_norms, self.context_proj),
+            Children(
+                self.context_qkv, context_norms, self.context_proj, ("context_qkv", "context_proj")
+            ),
         )
         with raising_together(request.peers):
             attention_checks.tokens("x", x, self.dim)
@@ -184,4 +188,4 @@ def joint_attention(
         of_context, of_x = out.split([context.shape[1], x.shape[1]], 1)
     else:
         of_x, of_context = out.split([x.shape[1], context.shape[1]], 1)
-    return own.proj(of_x), other.proj(of_context)
+    return own.project_out(of_x), other.project_out(of_context)

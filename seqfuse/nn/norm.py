@@ -44,6 +44,8 @@ class RMSNorm(nn.Module):
 
 
 FUSED = RMSNorm, nn.RMSNorm, nn.LayerNorm, nn.Identity
+# diffusers' class computes what ours does. It is known by name, so that nothing is imported.
+DIFFUSERS_NORM = "diffusers.models.normalization", "RMSNorm"
 
 
 def new_norms(
@@ -70,7 +72,7 @@ class NormChildren(NamedTuple):
     q_norm: nn.Module
     k_norm: nn.Module
     across_heads: bool = False  # whether they were built so
-    prefix: str = ""  # of their names
+    names: tuple[str, str] = ("q_norm", "k_norm")
 
     def called(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         """q and k `[..., heads, D]`, by calling the children."""
@@ -101,9 +103,9 @@ def reason_to_call_norms(
     """Why the norms must be called, or None if the op can read their parameters instead."""
     first: tuple[str, str, float] | None = None
     for norms in streams:
-        for side, norm, width in zip("qk", norms[:2], layout.widths[:2], strict=True):
-            name = f"{norms.prefix}{side}_norm"
-            if reason := reason_to_call(norm, FUSED, replicas):
+        for name, norm, width in zip(norms.names, norms[:2], layout.widths[:2], strict=True):
+            kinds = (type(norm),) if _is_like_ours(norm) else FUSED
+            if reason := reason_to_call(norm, kinds, replicas):
                 return f"{name} {reason}"
             if type(norm) is nn.Identity:
                 continue
@@ -116,10 +118,17 @@ def reason_to_call_norms(
     return None
 
 
+def _is_like_ours(norm: nn.Module) -> bool:
+    kind = type(norm)
+    if (kind.__module__, kind.__name__) != DIFFUSERS_NORM:
+        return kind is RMSNorm
+    return norm.weight is not None and norm.bias is None
+
+
 def _shape(norm: nn.Module) -> tuple[int, ...] | None:
     """The trailing axes that a norm takes, if its class is known."""
-    if type(norm) is RMSNorm:
-        return tuple(norm.weight.shape)
+    if _is_like_ours(norm):
+        return tuple(norm.weight.shape)  # type: ignore[arg-type]
     if type(norm) is nn.RMSNorm or type(norm) is nn.LayerNorm:
         return tuple(norm.normalized_shape)
     return None

@@ -172,7 +172,7 @@ def self_attention(
         rotate_first: do so before the norm.
     """
     replicas = is_dtensor(x)
-    if replicas and not takes_dtensors(children.qkv):
+    if replicas and not takes_dtensors(children.inputs[0]):
         mesh, request = unwrap("x", x, x.dim() - 1, request)
         local = mesh.local("x", x)
         return mesh.wrap(
@@ -191,5 +191,4 @@ def self_attention(
     request = replaced(request, qk_norm=norm, num_kv_heads=layout.key_heads, unfused=unfused)
     if unfused is None:
         return api.attend_block(x, *children.layers, layout.heads, request)
-    y: Tensor = children.proj(api.attend(q, k, v, request)[0].flatten(-2))
-    return y
+    return children.project_out(api.attend(q, k, v, request)[0].flatten(-2))

@@ -117,6 +117,10 @@ class AttentionBlock(AttentionOp):
             )
         return *found, *option_gradients(sums, options)
 
+    def only_for_extra(self) -> Sequence[int]:
+        """The context's output projection."""
+        return [start + self._size - back for start in self._starts[1:] for back in (2, 1)]
+
     def fake_gradients(self, saved: Saved) -> Tensors:
         pairs = zip(saved.operands, saved.wanted, strict=False)
         return [operand.new_empty(operand.shape) if want else None for operand, want in pairs]

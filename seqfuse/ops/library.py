@@ -126,6 +126,10 @@ class AttentionOp(ABC):
     def has_extra(self, options: Options) -> bool:
         """Whether `extra` is a result that the caller gets, and so may have a gradient."""
 
+    def only_for_extra(self) -> Sequence[int]:
+        """The places of the operands on which `extra` depends, and `result` does not."""
+        return ()
+
     @abstractmethod
     def fake_results(self, operands: Tensors) -> tuple[Tensor, Tensor]:
         """Fresh tensors like `result` and `extra`."""
@@ -302,6 +306,8 @@ class AttentionOp(ABC):
                 is_kept = [tensor is not None for tensor in (*operands, *outputs)]
                 grads = op(dresult, dextra, kept, is_kept, *options, key_shape, wanted)
             by_place = dict(zip(slots, grads, strict=True))
+            for place in self.only_for_extra() if dextra is None else ():
+                del by_place[place]  # not zeros, or an optimizer would decay an unused weight
             return [by_place.get(place) for place in range(count)]
 
         return tuple(split_backward(ctx, given, count, compute, keep_all=True))

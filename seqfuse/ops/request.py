@@ -58,6 +58,8 @@ class Request(NamedTuple):
     packed: bool = False
     any_strides: bool = False  # whether the result need not be contiguous
     unfused: str | None = None  # why a module runs its projections itself, for `explain`
+    backend: str | None = None  # in place of the one that `use_backend` has chosen
+    seed_offset: int = 0  # tells the dropout masks of equally seeded ranks apart
 
     @property
     def peers(self) -> str | None:
@@ -143,7 +145,7 @@ def options_of(
         strategy="auto" if parallel is None else parallel.strategy_name,
         chunks=None if parallel is None else parallel.chunks,
         shard_sizes=checks.frozen(request.shard_sizes),
-        backend=selection.requested(),
+        backend=request.backend or selection.requested(),
         save=training or is_exporting(),
         front=front,
         back=back,
@@ -225,6 +227,8 @@ def option_tensors(request: Request, like: Tensor) -> dict[str, Any]:
     """The options that are tensors, by name. A repeated call makes these anew, and no others."""
     bias, rope, lengths = request.bias, request.rope, request.key_lengths
     indices, counts = rules.tensors_of(request.pattern)
+    # Drawn out here: torch.compile would merge two equal ops that drew it themselves.
+    seed = draw_seed(like.device) if checks.constant(request.dropout_p) > 0 else None
     return {
         **_norm_tensors(request),
         "indices": indices,
@@ -237,8 +241,7 @@ def option_tensors(request: Request, like: Tensor) -> dict[str, Any]:
         "key_lengths": None
         if lengths is None
         else attention_checks.lengths("key_lengths", lengths, like),
-        # Drawn out here: torch.compile would merge two equal ops that drew it themselves.
-        "seed": draw_seed(like.device) if checks.constant(request.dropout_p) > 0 else None,
+        "seed": seed ^ request.seed_offset if seed is not None and request.seed_offset else seed,
     }
 
 

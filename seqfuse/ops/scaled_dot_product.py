@@ -4,7 +4,7 @@ Bad shapes and dtypes raise RuntimeError here, as they do there.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from seqfuse.core.autocast import autocast
 from seqfuse.core.dtypes import DTYPES
 from seqfuse.core.torch_internals import is_tracing
 from seqfuse.ops import api, portable
+
+Attend = Callable[[Tensor, Tensor, Tensor, api.Request], Tensor]  # all are `[B, L, heads, D]`
 
 
 def scaled_dot_product_attention(
@@ -47,12 +49,29 @@ def scaled_dot_product_attention(
         >>> scaled_dot_product_attention(q, kv, kv, enable_gqa=True).shape
         torch.Size([2, 8, 5, 16])
     """
+    return mapped(
+        portable.attend, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
+    )
+
+
+def mapped(
+    attend: Attend,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    """`scaled_dot_product_attention` as one call of `attend`."""
     checks.flag("is_causal", is_causal)
     checks.flag("enable_gqa", enable_gqa)
     if attn_mask is None and not isinstance(scale, Tensor) and _need_no_mapping(query, key, value):
         request = api.Request(causal=is_causal, scale=scale, dropout_p=dropout_p, any_strides=True)
         inputs = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-        out = api.attend(*inputs, request)[0].transpose(1, 2)
+        out = attend(*inputs, request).transpose(1, 2)
         return out.contiguous() if query.is_contiguous() else out
 
     q, k, v = autocast(query), autocast(key), autocast(value)
@@ -85,7 +104,7 @@ def scaled_dot_product_attention(
     request = api.Request(
         causal=is_causal, scale=scale, bias=bias, dropout_p=dropout_p, any_strides=True
     )
-    out = portable.attend(tensors[0], tensors[1], tensors[2], request).transpose(1, 2)
+    out = attend(tensors[0], tensors[1], tensors[2], request).transpose(1, 2)
     if head_dim != outputs:
         out = out[..., :outputs]
     out = out.reshape(*leading, queries, outputs)

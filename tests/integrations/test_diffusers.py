@@ -1,54 +1,41 @@
-"""Every variant of the three models against diffusers' own forward on one device."""
+"""A parallel model under every strategy, backend and dtype, and what it keeps of its interface."""
 
 import copy
 import inspect
 import io
 import random
 import tempfile
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import seqfuse
-from seqfuse.integrations.diffusers import parallelize
+from seqfuse.integrations.diffusers import parallelize, restore
 from seqfuse.layout.shards import chunk_sizes
 from tests.integrations.models import (
-    TEXT,
     assert_as_on_one_device,
     build,
     compare,
     moved,
     results,
 )
+from tests.integrations.zoo import TEXT
 from tests.support import DENSE_STRATEGIES, DEVICE, TRITON_BACKENDS
 from tests.support.ranks import on_ranks
 from tests.support.traffic import traffic
 
 FAMILIES = ["wan", "cogvideox: rotary", "latte"]
 VARIANTS = [
-    "wan",
-    "wan: image",
-    "wan: image, first and last, fused",
+    "wan: image, spread, first and last, fused",
     "wan: per token",
-    "wan: one column",
-    "cogvideox",
-    "cogvideox: rotary, learned",
     "cogvideox: rotary, 1.5, mask",
-    "cogvideox: fused",
-    "latte",
-    "latte: mask, no bias",
     "latte: boolean mask per patch",
-    "latte: no temporal",
+    "flux: controlnet",
+    "hunyuan: token replace",
+    "qwen: edit",
+    "mochi",
 ]
-
-
-@pytest.mark.more(except_for=12)
-@pytest.mark.parametrize("grid", [(2, 2, 5), (1, 1, 2)], ids=["uneven", "empty"])
-@pytest.mark.parametrize("name", VARIANTS)
-def test_outputs_and_gradients(name, grid):
-    on_ranks(3, compare, name, grid)
 
 
 @pytest.mark.parametrize("strategy", [name for name in DENSE_STRATEGIES if name != "auto"])
@@ -61,11 +48,11 @@ def test_strategies(name, strategy):
 @pytest.mark.parametrize("ranks", [1, 2, 4, 5])
 def test_random_cases(ranks):
     draw = random.Random(ranks)
-    for name in VARIANTS * 2:
+    for name in VARIANTS:
         grid = [draw.randint(1, 3) for _ in range(3)]
         strategy = draw.choice([*DENSE_STRATEGIES, *["heads2xring2"] * (ranks == 4)])
         parallel = seqfuse.SequenceParallel(strategy=strategy)
-        on_ranks(ranks, compare, name.replace("image", "image, spread"), grid, parallel)
+        on_ranks(ranks, compare, name, grid, parallel)
 
 
 def _on_backend(name, backend):
@@ -107,13 +94,12 @@ def _tokens_held(name):
     for path, module in model.named_modules():
         if path.endswith((".ff", ".ffn", "proj_out")):
             module.register_forward_pre_hook(lambda _, x: seen.append(x[0][..., 0].numel() // 2))
-    refuse = mock.patch("torch.nn.functional.scaled_dot_product_attention", side_effect=OSError)
-    with refuse, torch.inference_mode():
+    with torch.inference_mode():
         model(**inputs)
     return max(seen)
 
 
-def test_a_rank_holds_its_share_and_attends_through_our_ops():
+def test_a_rank_holds_its_share():
     assert on_ranks(3, _tokens_held, "wan: image, per token") == list(chunk_sizes(20, 3))
     assert on_ranks(3, _tokens_held, "cogvideox") == [TEXT + n for n in chunk_sizes(20, 3)]
     assert on_ranks(3, _tokens_held, "latte") == [2 * n for n in chunk_sizes(10, 3)]
@@ -225,17 +211,19 @@ def test_attention_outputs_may_be_cached(name, first):
     on_ranks(3, _with_cache, name, first)
 
 
-def _offloaded():
+def _offloaded(first):
     from accelerate import cpu_offload
 
     stock, inputs = build("wan")
-    grouped, sequential = (parallelize(copy.deepcopy(stock)) for _ in range(2))
+    grouped, sequential = (copy.deepcopy(stock if first else parallelize(stock)) for _ in range(2))
+    restore(stock)
     grouped.enable_group_offload(DEVICE, num_blocks_per_group=1)
     cpu_offload(sequential, DEVICE)
     with torch.no_grad():
-        for model in (grouped, parallelize(sequential)):
+        for model in map(parallelize, (grouped, sequential)):
             torch.testing.assert_close(model(**inputs).sample, stock(**inputs).sample)
 
 
-def test_offloading_afterwards():
-    on_ranks(3, _offloaded)
+@pytest.mark.parametrize("first", [False, True])
+def test_offloading_before_or_after(first):
+    on_ranks(3, _offloaded, first)

@@ -6,20 +6,21 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
 import seqfuse
 from seqfuse.integrations.diffusers import Processor, parallelize, register
-from tests.integrations.models import WAN, assert_refused, build
+from tests.integrations.models import assert_refused, build
 from tests.support.ranks import on_ranks
 
 
 def _refusals():
     import diffusers
 
-    supported = "supported models are WanTransformer3DModel"
-    assert_refused(torch.nn.Linear(2, 2), TypeError, f"a Linear: the {supported}")
-    vace = diffusers.WanVACETransformer3DModel(**WAN, vace_layers=[0])
-    assert_refused(vace, TypeError, f"a WanVACETransformer3DModel: the {supported}")
+    assert_refused(torch.nn.Linear(2, 2), TypeError, r"a Linear; seqfuse\.parallelize_attention")
+    with torch.device("meta"):
+        sana = diffusers.SanaTransformer2DModel(num_layers=1)
+    assert_refused(sana, TypeError, "a SanaTransformer2DModel; .*parallelize_attention.*WanVACE")
     with pytest.raises(TypeError, match="a pipeline's transformer, got dict"):
         parallelize({})
     with pytest.raises(TypeError, match="must be an Adapter, got type"):
@@ -37,69 +38,85 @@ def _refusals():
     own.__class__ = type("Mine", (type(model),), {"forward": lambda self: None})
     assert_refused(own, TypeError, "Mine, which has its own forward")
 
-    offloaded = copy.deepcopy(model)
-    offloaded.enable_group_offload(model.device, num_blocks_per_group=1)
-    assert_refused(offloaded, TypeError, "call parallelize before")
+    wrapped = copy.deepcopy(model)
+    wrapped.forward = lambda *args, inner=wrapped.forward, **kwargs: inner(*args, **kwargs)
+    assert_refused(wrapped, TypeError, "forward replaced: call parallelize before")
+
+    model.blocks[-1].attn1.set_processor(object())
+    assert_refused(model, TypeError, "blocks.1.attn1 has the attention processor object")
 
 
 def test_a_refused_model_is_untouched():
     on_ranks(3, _refusals)
 
 
-class CustomProcessor:
-    pass
-
-
-def _set_custom_processor(model):
-    model.blocks[-1].attn1.set_processor(CustomProcessor())
-
-
-def _set_first_block_cache(model):
-    from diffusers import FirstBlockCacheConfig
-
-    model.enable_cache(FirstBlockCacheConfig())
-
-
-def _set_sea_cache(model):
-    from diffusers.hooks import SeaCacheConfig
-
-    model.enable_cache(SeaCacheConfig())
-
-
-def _set_context_parallelism(model):
+def _with_diffusers_own_parallelism():
     from diffusers import ContextParallelConfig
 
-    with mock.patch("torch.accelerator.device_count", return_value=1):  # it divides by this
-        model.enable_parallelism(config=ContextParallelConfig(ulysses_degree=3))
-
-
-def _refused_either_side(change, message):
     model, inputs = build("wan")
     later = parallelize(copy.deepcopy(model))
-    change(model)
-    assert_refused(model, TypeError, message)
-    change(later)
-    with pytest.raises(TypeError, match=message):
+    for each in (model, later):
+        with mock.patch("torch.accelerator.device_count", return_value=1):  # it divides by this
+            each.enable_parallelism(config=ContextParallelConfig(ulysses_degree=3))
+    assert_refused(model, TypeError, "enable_parallelism")
+    with pytest.raises(TypeError, match="enable_parallelism"):
         later(**inputs | {"hidden_states": inputs["hidden_states"][..., :6]})
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (_set_custom_processor, "blocks.1.attn1 has the attention processor CustomProcessor"),
-        (_set_first_block_cache, "FirstBlockCache"),
-        (_set_sea_cache, "SeaCache"),
-        (_set_context_parallelism, "enable_parallelism"),
-    ],
-)
-def test_what_needs_all_tokens_is_refused_before_and_after(change, message):
-    on_ranks(3, _refused_either_side, change, message)
+def test_diffusers_own_parallelism_is_refused_before_and_after():
+    on_ranks(3, _with_diffusers_own_parallelism)
+
+
+class ByHand:
+    def __call__(self, attn, x, *others):
+        return (x @ x.mT).softmax(-1) @ x
+
+
+class Twice:
+    def __call__(self, attn, x, *others):
+        return sum(F.scaled_dot_product_attention(*[x[:, None]] * 3)[:, 0] for _ in range(2))
+
+
+class ToOtherKeys:
+    def __call__(self, attn, x, *others):
+        return F.scaled_dot_product_attention(x[:, None], *[x[:, None, :2]] * 2)[:, 0]
+
+
+class MaskingItsShard:
+    def __call__(self, attn, x, *others):
+        mask = torch.eye(x.shape[1], device=x.device) == 0
+        return F.scaled_dot_product_attention(*[x[:, None]] * 3, mask)[:, 0]
+
+
+def _unreachable_layers():
+    model, inputs = build("wan")
+    parallelize(model)
+    for kind, cause in [
+        (ByHand, "without calling scaled_dot_product_attention"),
+        (Twice, "more than once"),
+        (ToOtherKeys, "other keys"),
+        (MaskingItsShard, "pairs of this rank's tokens"),
+    ]:
+        model.blocks[1].attn1.set_processor(kind())
+        with pytest.raises(TypeError, match=f"blocks.1.attn1 .* {kind.__name__}, which.*{cause}"):
+            model(**inputs)
+    model.blocks[0].attn1.register_forward_pre_hook(lambda _, args: args[:3])
+    with pytest.raises(TypeError, match=r"blocks\.0\.attn1 was not told which tokens"):
+        model(**inputs)
+
+    model, inputs = build("flux2")
+    with pytest.raises(TypeError, match="with kv_cache_mode"):
+        parallelize(model)(**inputs, kv_cache_mode="extract")
+
+
+def test_a_layer_that_would_attend_within_its_shard_raises():
+    on_ranks(3, _unreachable_layers)
 
 
 def _bad_arguments():
     model, inputs = build("wan")
     parallelize(model)
-    with pytest.raises(ValueError, match=r"timestep must be \[B\] or \[B, 20\]"):
+    with pytest.raises(ValueError, match="timestep must have 1 entry along dim 1, or 20"):
         model(**inputs | {"timestep": inputs["timestep"][:, None].expand(2, 7)})
     video = inputs["hidden_states"]
     for args, kwargs in [((video,), inputs), ((), inputs | {"mask": None}), ((video,), {})]:

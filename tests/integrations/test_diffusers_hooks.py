@@ -5,14 +5,22 @@ import copy
 import inspect
 import io
 import json
+import warnings
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from seqfuse.integrations.diffusers import parallelize
-from tests.integrations.models import assert_as_on_one_device, assert_refused, build, results
+import seqfuse
+from seqfuse.integrations.diffusers import parallelize, restore
+from tests.integrations.models import (
+    assert_as_on_one_device,
+    assert_refused,
+    build,
+    layers_of,
+    results,
+)
 from tests.support import DEVICE
 from tests.support.ranks import on_ranks
 
@@ -105,7 +113,7 @@ def test_mag_cache_calibrates_on_all_tokens(name, grid, first):
     assert others == [first_rank] * 2
 
 
-def _cached(name, cache, grid):
+def _cached(name, cache, grid, first):
     import diffusers
 
     taylor = {"disable_cache_before_step": 2, "taylor_factors_dtype": torch.float32}
@@ -120,7 +128,7 @@ def _cached(name, cache, grid):
             tensor_format="BFCHW" if name == "cogvideox" else "BCFHW",
         ),
     }[cache]
-    stock, model, inputs = with_hook(name, grid, lambda one: one.enable_cache(config()), False)
+    stock, model, inputs = with_hook(name, grid, lambda one: one.enable_cache(config()), first)
     expected = denoise(stock, inputs, 4)
     torch.testing.assert_close(denoise(model, inputs, 4), expected, **CLOSE)
     stock.disable_cache()
@@ -139,8 +147,51 @@ def _cached(name, cache, grid):
         ("latte", "faster", (2, 1, 2)),
     ],
 )
-def test_caches_that_follow_a_schedule(name, cache, grid):
-    on_ranks(3, _cached, name, cache, grid)
+@pytest.mark.more(except_for=4)
+@pytest.mark.parametrize("first", [False, True])
+def test_caches_that_follow_a_schedule(name, cache, grid, first):
+    on_ranks(3, _cached, name, cache, grid, first)
+
+
+def _cached_by_the_tokens(name, cache, grid, first):
+    """Only the first tokens change, so a rank that looked at its own would decide otherwise."""
+    from diffusers.hooks import FirstBlockCacheConfig, SeaCacheConfig, apply_first_block_cache
+
+    def add(model):
+        if cache == "sea":
+            model.enable_cache(SeaCacheConfig(threshold=0.02))
+        else:
+            apply_first_block_cache(model, FirstBlockCacheConfig(threshold=0.01))
+
+    stock, model, inputs = with_hook(name, grid, add, first)
+    outputs, computed = {stock: [], model: []}, {stock: [], model: []}
+    for each in (stock, model):
+        last_block = [m for m in each.modules() if hasattr(m, "_diffusers_hook")][-1]
+        for layer in layers_of(last_block):
+            layer.register_forward_hook(
+                lambda *_, n=outputs[each], to=computed[each]: to.append(len(n))
+            )
+        for step, change in enumerate([0, 1e-4, 3, 3, -3, -3]):
+            latents = inputs["hidden_states"].clone()
+            (latents[:, :1] if latents.dim() == 3 else latents[..., :1, :2]).add_(change)
+            context = {"step_index": step, "sigma": 0.5, "num_inference_steps": 7}
+            with torch.no_grad(), each.cache_context("cond", **context):
+                outputs[each].append(each(**inputs | {"hidden_states": latents})[0])
+    assert computed[model] == computed[stock] and set(computed[stock]) == {0, 2, 4}
+    torch.testing.assert_close(outputs[model], outputs[stock], **CLOSE)
+
+
+@pytest.mark.more(except_for=3)
+@pytest.mark.parametrize(("grid", "first"), [(UNEVEN, False), (EMPTY, True)])
+@pytest.mark.parametrize(
+    ("name", "cache"),
+    [
+        *((name, "first block") for name in ("wan", "flux", "hunyuan", "ltx", "qwen")),
+        ("wan", "sea"),
+    ],
+)
+def test_caches_that_look_at_the_tokens(name, cache, grid, first):
+    on_ranks(3, _cached_by_the_tokens, name, cache, grid, first)
 
 
 def _stored_in_a_narrow_dtype():
@@ -217,13 +268,11 @@ def mixed_precision():
         AcceleratorState._reset_state(reset_partial_state=True)
 
 
-def _prepared(name):
+def _prepared(name, first):
     stock, inputs = build(name)
     with mixed_precision() as accelerator:
-        assert_refused(
-            accelerator.prepare_model(copy.deepcopy(stock)), TypeError, "parallelize before prepare"
-        )
-        model = parallelize(accelerator.prepare_model(parallelize(copy.deepcopy(stock))))
+        model = copy.deepcopy(stock)
+        model = parallelize(accelerator.prepare_model(parallelize(model) if first else model))
         twin = copy.deepcopy(model)
         assert inspect.signature(twin.forward) == inspect.signature(stock.forward)
         with torch.no_grad():
@@ -237,9 +286,32 @@ def _prepared(name):
     assert_as_on_one_device(results(twin, inputs, average=True), stock, inputs)
 
 
-@pytest.mark.parametrize("name", ["wan", "latte"])
-def test_a_copy_of_a_prepared_model_is_independent(name):
-    on_ranks(3, _prepared, name)
+@pytest.mark.parametrize(("name", "first"), [("wan", False), ("latte", True)])
+def test_a_copy_of_a_prepared_model_is_independent(name, first):
+    on_ranks(3, _prepared, name, first)
+
+
+def _through_accelerate(first):
+    stock, inputs = build("flux")
+    model = copy.deepcopy(stock)
+    with mixed_precision() as accelerator:
+        prepared = accelerator.prepare_model(parallelize(model) if first else model)
+        prepared = prepared if first else parallelize(prepared)
+        reference = accelerator.prepare_model(copy.deepcopy(stock), evaluation_mode=True)
+        with seqfuse.explain() as records:
+            got = results(model, inputs, prepared, average=True)
+        assert all(record.strategy for record in records) and len(records) == 2
+        cast = torch.autocast(DEVICE.type, torch.bfloat16)(stock)
+        assert_as_on_one_device(
+            got, stock, inputs, torch.bfloat16, lambda **k: cast(**k)[0].float()
+        )
+        with torch.no_grad():
+            assert torch.equal(restore(model)(**inputs)[0], reference(**inputs)[0])
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_accelerate_in_either_order(first):
+    on_ranks(3, _through_accelerate, first)
 
 
 def _prepared_after_a_hook():
@@ -259,3 +331,49 @@ def _prepared_after_a_hook():
 
 def test_prepare_keeps_a_hook_around_the_parallel_forward():
     on_ranks(3, _prepared_after_a_hook)
+
+
+def _on_diffusers_backend(name, first):
+    from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
+
+    calls, backend = [], AttentionBackendName._NATIVE_MATH
+
+    def kernel(query, key, value, **options):  # as Sage's, it never calls PyTorch's
+        calls.append(key.shape[1])
+        scores = torch.einsum("bqhd,bkhd->bhqk", query, key) * query.shape[-1] ** -0.5
+        return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), value)
+
+    stock, model, inputs = with_hook(
+        name, UNEVEN, lambda one: one.set_attention_backend(backend.value), first
+    )
+    parallelize(model, seqfuse.SequenceParallel(strategy="heads"))
+    with mock.patch.dict(_AttentionBackendRegistry._backends, {backend: kernel}):
+        with torch.no_grad(), warnings.catch_warnings(action="error"):
+            got, lengths = model(**inputs)[0], set(calls)
+            torch.testing.assert_close(got, stock(**inputs)[0])
+        assert max(lengths) == max(calls) >= 20  # the kernel was given all tokens
+        with pytest.warns(UserWarning, match="'_native_math' has no effect.*gradients") as caught:
+            got = [results(model, inputs, average=True) for _ in range(2)][1]
+        assert len(caught) == 1
+        torch.testing.assert_close(got, results(stock, inputs), **CLOSE)
+
+
+@pytest.mark.parametrize(("name", "first"), [("wan", False), ("flux", True), ("helios", False)])
+def test_diffusers_attention_backend_runs_inside_the_exchange_or_warns_once(name, first):
+    on_ranks(3, _on_diffusers_backend, name, first)
+
+
+def _with_an_ip_adapter():
+    from diffusers.models.transformers.transformer_flux import FluxIPAdapterAttnProcessor
+
+    stock, inputs = build("flux")
+    stock.transformer_blocks[0].attn.set_processor(FluxIPAdapterAttnProcessor(48, 6).to(DEVICE))
+    images = torch.randn(2, 7, 6).to(DEVICE)  # as many tokens as two of the ranks hold
+    inputs["joint_attention_kwargs"] = {"ip_hidden_states": [images]}
+    model = parallelize(copy.deepcopy(stock))
+    assert model.state_dict().keys() == stock.state_dict().keys()
+    assert_as_on_one_device(results(model, inputs, average=True), stock, inputs)
+
+
+def test_an_ip_adapter():
+    on_ranks(3, _with_an_ip_adapter)

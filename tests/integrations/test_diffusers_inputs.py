@@ -9,8 +9,10 @@ import torch
 import torch.distributed as dist
 
 import seqfuse
-from seqfuse.integrations.diffusers import packing, parallelize
-from tests.integrations.models import TEXT, assert_as_on_one_device, build, moved, results
+from seqfuse.integrations import packing
+from seqfuse.integrations.diffusers import parallelize
+from tests.integrations.models import assert_as_on_one_device, build, moved, results
+from tests.integrations.zoo import TEXT
 from tests.support import DEVICE
 from tests.support.ranks import on_ranks
 from tests.support.traffic import traffic
@@ -244,7 +246,7 @@ def test_a_refusal_changes_no_transformer_of_a_pipeline():
 def _while_recording():
     model, inputs = build("wan")
     parallelize(model)
-    recording = mock.patch("seqfuse.integrations.diffusers.inputs.capturing", return_value=True)
+    recording = mock.patch("seqfuse.integrations.inputs.capturing", return_value=True)
     with torch.no_grad(), traffic() as sent:
         model(**inputs)
         usual = len(sent)

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import seqfuse
 from seqfuse.integrations.diffusers import parallelize
-from tests.integrations.models import assert_as_on_one_device, build, results
+from tests.integrations.models import assert_as_on_one_device, build, results, with_lora
 from tests.support import DEVICE
 from tests.support.ranks import on_ranks
 
@@ -48,22 +48,6 @@ def _checkpointed(name, reentrant):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_checkpointing_recomputes_with_the_shards_of_its_own_call(name, reentrant):
     on_ranks(3, _checkpointed, name, reentrant)
-
-
-def with_lora(model, wrap=False):
-    """On every linear layer and convolution, those that split and gather included."""
-    import peft
-
-    kinds = (torch.nn.Linear, torch.nn.Conv2d, torch.nn.Conv3d)
-    targets = [name for name, module in model.named_modules() if isinstance(module, kinds)]
-    config = peft.LoraConfig(r=2, lora_alpha=1, target_modules=targets, init_lora_weights=False)
-    torch.manual_seed(1)
-    if wrap:
-        return peft.get_peft_model(model, config)
-    if hasattr(model, "add_adapter"):
-        model.add_adapter(config)
-        return model
-    return peft.inject_adapter_in_model(config, model)
 
 
 def _lora(name, first, wrap):

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from seqfuse.integrations.diffusers import parallelize
-from tests.integrations.models import TEXT, build
+from tests.integrations.models import build
+from tests.integrations.zoo import TEXT
 from tests.support import DEVICE
 from tests.support.ranks import on_ranks
 

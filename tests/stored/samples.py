@@ -17,7 +17,7 @@ from torch import nn
 import seqfuse
 from seqfuse.compat import colossalai, distrifuser, opensora
 from seqfuse.integrations.diffusers import parallelize
-from tests.integrations import models
+from tests.integrations import models, zoo
 from tests.support import ranks
 
 FOLDER = Path(__file__).parent
@@ -107,9 +107,9 @@ def on_two_ranks():
     }
     small = {"num_attention_heads": 1, "num_layers": 1}
     with (
-        mock.patch.dict(models.WAN, small),
-        mock.patch.dict(models.COGVIDEOX, small),
-        mock.patch.dict(models.LATTE, small, cross_attention_dim=8),
+        mock.patch.dict(zoo.WAN, small),
+        mock.patch.dict(zoo.COGVIDEOX, small),
+        mock.patch.dict(zoo.LATTE, small, cross_attention_dim=8),
     ):
         for family in ("wan", "cogvideox", "latte"):
             model, inputs = models.build(family, (2, 2, 2))
@@ -143,6 +143,7 @@ def results(module, arguments, keywords):
 def _write_modules(samples, path):
     entries = {}
     for name, (module, *call) in samples.items():
+        torch.manual_seed(1)  # the ranks have drawn different amounts for their shards
         with torch.no_grad():  # or a module that ignored its stored state would pass
             for parameter in module.parameters():
                 parameter += 0.05 * torch.randn_like(parameter)

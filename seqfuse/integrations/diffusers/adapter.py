@@ -1,6 +1,6 @@
-"""What `parallelize` has to know about a model class, and the list of those it knows."""
+"""Adapters: a user's own way to shard a model class, with processors of their own."""
 
-import importlib.util
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +8,11 @@ from typing import Any
 from torch import nn
 
 from seqfuse.comm.group import SequenceParallel
+from seqfuse.integrations.diffusers import hooks
+from seqfuse.integrations.diffusers.plan import Parts
+from seqfuse.integrations.inputs import Inputs
 
-BUILT_IN = ("wan", "cogvideox", "latte")
-
-Inputs = dict[str, Any]  # the arguments of a model's forward, by name
-Parts = dict[str, Any]  # what that forward is to find in place of the model's attributes
+Replacements = list[tuple[Any, object]]  # attention layers, each with its new processor
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,19 +33,46 @@ class Adapter:
     shard: Callable[[Any, SequenceParallel, Inputs], Parts]
 
 
-_ADAPTERS: dict[type, Adapter] = {}
+ADAPTERS: dict[type, Adapter] = {}
 
 
 def register(adapter: Adapter) -> None:
-    """Make `parallelize` accept `adapter.model`."""
+    """Make `parallelize` run `adapter.model` with this adapter, even if it has a plan for it."""
     if not isinstance(adapter, Adapter):
         raise TypeError(f"adapter must be an Adapter, got {type(adapter).__name__}")
-    _ADAPTERS[adapter.model] = adapter
+    ADAPTERS[adapter.model] = adapter
 
 
-def known() -> dict[type, Adapter]:
-    """The adapters by model class. This is what imports diffusers."""
-    if importlib.util.find_spec("diffusers") is None:
-        raise ImportError("parallelize needs diffusers: install seqfuse with the diffusers extra")
-    adapters = [importlib.import_module(f"{__package__}.{name}").ADAPTER for name in BUILT_IN]
-    return {adapter.model: adapter for adapter in adapters} | _ADAPTERS
+def new_processors(model: nn.Module, adapter: Adapter) -> Replacements:
+    """The adapter's processor for each layer that lacks it. Raises for an unknown one."""
+    replacements, ours = [], list(adapter.processors.values())
+    for name, module in model.named_modules():
+        if hasattr(type(module), "set_processor"):
+            kind = type(module.processor)
+            if kind in adapter.processors:
+                replacements.append((module, adapter.processors[kind]()))
+            elif kind not in ours:
+                raise TypeError(
+                    f"cannot parallelize {type(model).__name__}: {name} has the attention "
+                    f"processor {kind.__name__}, which would see only this rank's tokens"
+                )
+    return replacements
+
+
+def put_back_processors(model: nn.Module, adapter: Adapter) -> None:
+    """Give each layer that has one of the adapter's processors the one that it stands for."""
+    theirs = {ours: kind for kind, ours in reversed(list(adapter.processors.items()))}
+    layers: list[Any] = [m for m in model.modules() if hasattr(type(m), "set_processor")]
+    for layer in layers:
+        if type(layer.processor) in theirs:
+            layer.set_processor(theirs[type(layer.processor)]())
+
+
+def stand_ins(
+    model: nn.Module, adapter: Adapter, parallel: SequenceParallel, inputs: Inputs
+) -> Parts:
+    """The adapter's stand-ins for one call."""
+    mean = functools.partial(hooks.mean_over_ranks, parallel.group_name)
+    for module in model.modules():
+        hooks.decide_together(module, mean, parallel.group_name)
+    return adapter.shard(model, parallel, inputs)

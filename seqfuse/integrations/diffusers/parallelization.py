@@ -1,50 +1,51 @@
-"""`parallelize`: run a model's own forward on this rank's share of the tokens.
+"""`parallelize`, `convert`, `set_pattern` and `restore`: what they check, and what they change."""
 
-That forward is called on a stand-in for the model, in which a few children split or gather. The
-stand-in is made anew for each call, so it finds whatever has wrapped those children since.
-"""
-
-import functools
+import dataclasses
+import importlib.util
 import inspect
-from collections.abc import Callable
+import uuid
+from collections.abc import Iterable
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from seqfuse.comm.agreement import raising_together
-from seqfuse.comm.group import SequenceParallel, existing_group, rank_and_size, ulysses_degree
-from seqfuse.integrations.diffusers import hooks
-from seqfuse.integrations.diffusers import inputs as whole
-from seqfuse.integrations.diffusers.adapter import Adapter, Inputs, Parts, known
-from seqfuse.ops import attention_checks
+from seqfuse.comm.group import SequenceParallel
+from seqfuse.core.checks import is_int
+from seqfuse.core.torch_internals import constant_when_compiled
+from seqfuse.integrations import forwards
+from seqfuse.integrations import inputs as whole
+from seqfuse.integrations.diffusers import adapter as adapters
+from seqfuse.integrations.diffusers import hooks, pickled
+from seqfuse.integrations.diffusers.adapter import Adapter
+from seqfuse.integrations.diffusers.layer import LayerRoute
+from seqfuse.integrations.diffusers.models import PLANS
+from seqfuse.integrations.diffusers.run import Run, StandIn
+from seqfuse.integrations.forwards import Forward
+from seqfuse.integrations.inputs import Inputs
+from seqfuse.layout.sparse import rules
+from seqfuse.layout.sparse.rules import UserPattern
+from seqfuse.ops import pattern_checks
 
 Model = TypeVar("Model")  # or a pipeline
-Replacements = list[tuple[Any, object]]  # attention layers, each with its new processor
 
-
-@dataclass(frozen=True, eq=False)
-class _Setup:
-    adapter: Adapter
-    parallel: SequenceParallel
-    names: tuple[str, ...]  # of the arguments of forward
-    defaults: Inputs
-    checked: Tensor
-    inputs: str = "check"
+_forward = forwards.routed  # as pickles name it
 
 
 def parallelize(
     model: Model, parallel: SequenceParallel | None = None, *, inputs: str = "check"
 ) -> Model:
-    """Make a Wan, CogVideoX or Latte transformer sequence-parallel, in place.
+    """Make one of diffusers' transformers sequence-parallel, in place.
 
     Every rank passes the whole input and gets the whole output, so pipelines run unchanged. If
     every rank computes the same loss, the mean over the ranks of a parameter's gradient is the
     single-device one.
 
-    The class, the parameters and the state dict stay as they are. A model that cannot be
-    parallelized raises `TypeError` and is not changed. Calling this again replaces its settings.
+    The class, the processors, the parameters and the state dict stay as they are. A model that
+    cannot be parallelized raises `TypeError` and is not changed. Calling this again replaces its
+    settings, and keeps the pattern.
 
     Args:
         model: the transformer, or a peft, DDP or `torch.compile` wrapper around it. For a
@@ -54,190 +55,247 @@ def parallelize(
             ranks if they differ. `"broadcast"` uses the first rank's tensors on every rank, and
             leaves the caller's unchanged. `"trust"` does neither.
     """
-    attention_checks.parallel_type(parallel)
-    parallel = parallel or SequenceParallel()
-    if parallel.dim != 1:
-        raise ValueError(
-            "parallelize knows the model's token axis: leave parallel.dim at its default of 1, "
-            f"got {parallel.dim}"
-        )
-    if not isinstance(inputs, str) or inputs not in whole.MODES:
-        raise ValueError(f"inputs must be one of {whole.MODES}, got {inputs!r}")
-    accepted = [(inner, *_accepted(inner)) for inner in _transformers(model)]
-    ulysses_degree(parallel.strategy, rank_and_size(existing_group(parallel.group))[1])
-
-    for inner, adapter, replacements in accepted:
-        stock = adapter.model.forward.__get__(inner)
-        arguments = inspect.signature(stock).parameters
-        defaults = {name: a.default for name, a in arguments.items() if a.default is not a.empty}
-        names, checked = tuple(arguments), whole.unchecked()
-        inner._seqfuse = _Setup(adapter, parallel, names, defaults, checked, inputs)
-        hooks.allow_layer_skipping(adapter.processors)
-        for layer, processor in replacements:
-            layer.set_processor(processor)
-        if not _is_parallel(inner):  # not a hook, since peft calls `forward` directly
-            inner.forward = functools.update_wrapper(_BoundForward(_forward, inner), stock)
-            inner.forward.seqfuse = True
+    accepted = [(inner, _accepted(inner, True)) for inner in _transformers(model)]
+    parallel = whole.checked_settings(parallel, inputs)
+    for inner, setup in accepted:
+        _install(inner, dataclasses.replace(setup, parallel=parallel, inputs=inputs))
     return model
 
 
-def _forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    setup: _Setup = model._seqfuse
-    adapter, group = setup.adapter, setup.parallel.group_name
-    with raising_together(None if setup.inputs == "trust" else group):
-        inputs = _by_name(setup, args, kwargs)
-        # `fuse_qkv_projections` may put back diffusers' processors, which attend within a shard.
-        replacements = _new_processors(model, adapter)
-        if setup.inputs == "check":
-            inputs = whole.compared(inputs, setup.checked, group, _settings(setup, inputs))
-        elif setup.inputs == "broadcast":
-            inputs = whole.broadcast(inputs, group, _settings(setup, inputs))
-    for layer, processor in replacements:
-        layer.set_processor(processor)
-    hooks.calibrate_over_all_tokens(model, group)
-    inputs = whole.with_whole_gradients(inputs, group)
-    parts = adapter.shard(model, setup.parallel, inputs)
-    return adapter.model.forward(_StandIn(model, parts), **inputs)
+def convert(model: Model) -> Model:
+    """Give a transformer or a pipeline the layers of `parallelize` on one device, in place.
 
-
-def _settings(setup: _Setup, inputs: Inputs) -> str:
-    """The settings that the ranks must share, besides the inputs.
-
-    The layers are told their sizes, so they compare nothing themselves.
+    It needs no process group. Self-attention then runs on seqfuse's kernels, fused with its
+    projections where the family allows, and `set_pattern` can make it sparse.
     """
-    kind, parallel = inputs[whole.first_tensor(inputs)].device.type, setup.parallel
-    autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-    return (
-        f"(inputs={setup.inputs}, strategy={parallel.strategy}, chunks={parallel.chunks}, "
-        f"autocast={autocast})"
-    )
+    for inner, setup in [(inner, _accepted(inner, False)) for inner in _transformers(model)]:
+        _install(inner, setup)
+    return model
 
 
-class _BoundForward(functools.partial[Any]):
-    """`_forward` as a method of one model. Unlike a real bound method, it can be pickled.
+def set_pattern(
+    model: Model, pattern: UserPattern | None, layers: Iterable[int] | None = None
+) -> Model:
+    """Make self-attention over the video or image sparse, after `convert` or `parallelize`.
 
-    accelerate wraps a method's `__func__` and binds the wrapper, which then follows the model into
-    a copy. Anything else it wraps whole, in a closure that would keep running the original.
+    Each call replaces the last, and may come between two denoising steps. Joint text stays global:
+    it sees and is seen by every token.
+
+    Args:
+        pattern: over the grid of patches, which is (T, H, W) for a video and (H, W) for an image.
+            None is dense again.
+        layers: the blocks that get it, counted from 0 in the order in which they run. By default
+            all do.
     """
-
-    @property
-    def __func__(self) -> Callable[..., Any]:
-        """The unbound function, as a real method has it.
-
-        It is a property, or the hooks that wrap this would copy it, and accelerate would drop them.
-        """
-        return _unbound_forward(self.args[0]._seqfuse.adapter.model)
-
-    def __eq__(self, other: object) -> bool:
-        """Whether `other` is this forward.
-
-        accelerate puts a forward back only if it finds an equal one among its wrappers.
-        """
-        return other is self or other is self.__func__
-
-    __hash__ = object.__hash__
+    pattern_checks.pattern_type(pattern)
+    if layers is not None and not isinstance(layers, Iterable):
+        raise TypeError(f"layers must be None or a list of ints, got {layers!r}")
+    numbers = None if layers is None else tuple(layers)
+    transformers = _transformers(model)
+    for inner in transformers:
+        _check_pattern(inner, pattern, numbers)
+    for inner in transformers:
+        setup = dataclasses.replace(inner._seqfuse, pattern=pattern, layers=numbers)
+        forwards.set_route(inner, setup, is_model=True)
+    return model
 
 
-@functools.cache
-def _unbound_forward(kind: type[nn.Module]) -> Callable[..., Any]:
-    """`_forward` with the signature of the class's. With a `__wrapped__`, it would be unwrapped."""
-
-    def forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return _forward(model, *args, **kwargs)
-
-    vars(forward).update(__signature__=inspect.signature(kind.forward), seqfuse=True)
-    return forward
-
-
-class _StandIn:
-    def __init__(self, model: nn.Module, parts: Parts) -> None:
-        self._model, self._parts = model, parts
-
-    def __getattr__(self, name: str) -> Any:
-        return self._parts[name] if name in self._parts else getattr(self._model, name)
+def restore(model: Model) -> Model:
+    """Undo `parallelize`, `convert`, `set_pattern` or `parallelize_attention`, in place."""
+    for inner in _transformers(model):
+        for module in inner.modules():
+            setup = vars(module).get(forwards.ROUTE)
+            if isinstance(setup, _Setup) and setup.adapter is not None:
+                adapters.put_back_processors(module, setup.adapter)
+            forwards.remove_route(module)
+            hooks.decide_alone(module)
+    return model
 
 
-def _by_name(setup: _Setup, args: tuple[Any, ...], kwargs: Inputs) -> Inputs:
-    """What `inspect.Signature.bind` does, in a form that Dynamo can trace."""
-    given = {**setup.defaults, **dict(zip(setup.names, args, strict=False)), **kwargs}
-    unexpected = [name for name in kwargs if name not in setup.names[len(args) :]]
-    if unexpected or len(args) > len(setup.names) or len(given) < len(setup.names):
-        raise TypeError(
-            f"{setup.adapter.model.__name__}.forward takes {setup.names}, got {len(args)} "
-            f"positional arguments and {tuple(kwargs)}"
-        )
-    return {name: given[name] for name in setup.names}
+@dataclass(frozen=True, eq=False)
+class _Setup:
+    """A model's route. It has either an adapter, or the name of its plan."""
+
+    adapter: Adapter | None
+    parallel: SequenceParallel | None
+    names: tuple[str, ...]  # of the arguments of forward
+    defaults: Inputs
+    checked: Tensor
+    inputs: str = "check"
+    plan: str = ""
+    pattern: UserPattern | None = None
+    layers: tuple[int, ...] | None = None
+    key: str = ""  # tells the models apart
+
+    def call(
+        self, module: Any, replaced: Forward | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if self.adapter is not None and self.adapter.shard is pickled.shard:
+            _migrate(module)
+            return module._seqfuse.call(module, replaced, args, kwargs)
+        parallel = self.parallel
+        exchanges = parallel is not None and self.inputs != "trust"
+        with raising_together(parallel.group_name if parallel and exchanges else None):
+            inputs = self._by_name(module, args, kwargs)
+            hooks.refuse_unsupported(module, parallel is not None)
+            self.update_layers(module)
+            if parallel is not None:
+                inputs = whole.agreed(inputs, self.inputs, self.checked, parallel, self._sparsity())
+        if self.adapter is None:
+            plan = PLANS[self.plan]
+            run = Run(module, plan, inputs, parallel, self.pattern, self.layers, self.key)
+            stand_in = run.stand_in()
+        else:
+            assert parallel is not None
+            stand_in = StandIn(module, adapters.stand_ins(module, self.adapter, parallel, inputs))
+        forward = type(module).forward if replaced is None else replaced.__func__  # type: ignore[attr-defined]
+        return forward(stand_in, **inputs)
+
+    def update_layers(self, model: nn.Module) -> None:
+        """Reach the layers, also those that have been added or given another processor since."""
+        if self.adapter is not None:
+            for layer, processor in adapters.new_processors(model, self.adapter):
+                layer.set_processor(processor)
+            return
+        for name, layer in _layers(model, self.plan):
+            if forwards.ROUTE not in layer.__dict__:
+                forwards.set_route(layer, LayerRoute(name, self.parallel is not None))
+
+    def _sparsity(self) -> str:
+        if self.pattern is None:
+            return ""
+        return f", set_pattern({rules.text_of(self.pattern)}, layers={self.layers})"
+
+    def _by_name(self, model: nn.Module, args: tuple[Any, ...], kwargs: Inputs) -> Inputs:
+        """What `inspect.Signature.bind` does, in a form that Dynamo can trace."""
+        given = {**self.defaults, **dict(zip(self.names, args, strict=False)), **kwargs}
+        unexpected = [name for name in kwargs if name not in self.names[len(args) :]]
+        if unexpected or len(args) > len(self.names) or len(given) < len(self.names):
+            raise TypeError(
+                f"{type(model).__name__}.forward takes {self.names}, got {len(args)} "
+                f"positional arguments and {tuple(kwargs)}"
+            )
+        return {name: given[name] for name in self.names}
 
 
 def _transformers(model: Any) -> list[Any]:
     """The model itself or a pipeline's transformers, without their wrappers."""
     if isinstance(model, nn.Module):
-        return [_unwrapped(model)]
+        return [forwards.unwrapped(model)]
     components = getattr(model, "components", None)
     found = [
-        _unwrapped(part)
+        forwards.unwrapped(part)
         for name, part in (components.items() if isinstance(components, dict) else ())
         if "transformer" in name and isinstance(part, nn.Module)
     ]
     if not found:
         raise TypeError(
             "model must be a pipeline with a transformer, or a torch.nn.Module such as a "
-            f"pipeline's transformer, got {type(model).__name__}"
+            f"pipeline's transformer, got {type(model).__name__}. For a UNet, see "
+            "seqfuse.parallelize_attention"
         )
     return found
 
 
-def _accepted(model: nn.Module) -> tuple[Adapter, Replacements]:
-    """The adapter and the new processors for `model`. Raises if it cannot run; changes nothing."""
-    adapter = _adapter_for(model)
-    replacements = _new_processors(model, adapter)
-    if not _is_parallel(model) and model.forward != adapter.model.forward.__get__(model):
-        cause = "offloading and some caches do: call parallelize before those"
-        if "_original_forward" in vars(model):
-            cause = "accelerate's mixed precision does: call parallelize before prepare"
-        raise TypeError(f"this {type(model).__name__} has had its forward replaced, as {cause}")
-    return adapter, replacements
+def _accepted(model: nn.Module, is_parallel: bool) -> _Setup:
+    """The setup of `model` on one device. Raises if it cannot run; changes nothing."""
+    kind, adapter = _known_class(model, is_parallel)
+    name = type(model).__name__
+    if type(model).forward is not kind.forward:
+        raise TypeError(f"seqfuse cannot run a {name}, which has its own forward: {OTHERS}")
+    wrapper = forwards.replaced_forward(model)
+    is_accelerates = isinstance(wrapper, MethodType) and "_original_forward" in vars(model)
+    if wrapper is not None and not is_accelerates:
+        raise TypeError(f"this {name} has had its forward replaced: call parallelize before that")
+    hooks.refuse_unsupported(model, is_parallel)
+    if adapter is not None and not hasattr(model, forwards.ROUTE):
+        adapters.new_processors(model, adapter)
+    for path, layer in _layers(model, kind.__name__) if adapter is None else ():
+        if not callable(layer.processor) and not hasattr(model, forwards.ROUTE):
+            raise TypeError(
+                f"{path} has the attention processor {type(layer.processor).__name__}, which "
+                "cannot be called"
+            )
+    arguments = inspect.signature(MethodType(kind.forward, model)).parameters
+    defaults = {name: a.default for name, a in arguments.items() if a.default is not a.empty}
+    before = vars(model).get(forwards.ROUTE)
+    pattern, layers = (getattr(before, name, None) for name in ("pattern", "layers"))
+    if adapter is not None or not isinstance(before, _Setup):
+        pattern = layers = None
+    return _Setup(
+        adapter, None, tuple(arguments), defaults, whole.unchecked(), "trust",
+        kind.__name__, pattern, layers, uuid.uuid4().hex,
+    )  # fmt: skip
 
 
-def _unwrapped(model: Any) -> nn.Module:
-    from torch._dynamo import OptimizedModule
-
-    if isinstance(model, (OptimizedModule, nn.parallel.DistributedDataParallel)):
-        return _unwrapped(next(model.children()))
-    peft_base = getattr(type(model), "get_base_model", None)
-    return model if peft_base is None else _unwrapped(peft_base(model))
+OTHERS = "seqfuse.parallelize_attention takes any model that calls scaled_dot_product_attention"
 
 
-def _adapter_for(model: nn.Module) -> Adapter:
-    adapters, name = known(), type(model).__name__
-    adapter = next((adapters[kind] for kind in type(model).__mro__ if kind in adapters), None)
-    if adapter is None:
-        supported = ", ".join(kind.__name__ for kind in adapters)
-        raise TypeError(f"cannot parallelize a {name}: the supported models are {supported}")
-    if type(model).forward is not adapter.model.forward:
-        raise TypeError(f"cannot parallelize a {name}, which has its own forward")
-    return adapter
+def _known_class(model: nn.Module, is_parallel: bool) -> tuple[type[nn.Module], Adapter | None]:
+    """The class, among the model's own and its bases, that has an adapter or a plan."""
+    if importlib.util.find_spec("diffusers") is None:
+        raise ImportError("this needs diffusers: install seqfuse with the diffusers extra")
+    for kind in type(model).__mro__:
+        if is_parallel and kind in adapters.ADAPTERS:
+            return kind, adapters.ADAPTERS[kind]
+        if kind.__module__.startswith("diffusers.") and kind.__name__ in PLANS:
+            return kind, None
+    raise TypeError(
+        f"seqfuse has no plan for a {type(model).__name__}; {OTHERS}. The supported models are "
+        f"{', '.join(PLANS)}"
+    )
 
 
-def _is_parallel(model: nn.Module) -> bool:
-    """Whether `_forward` is in place, perhaps within wrappers."""
-    innermost = inspect.unwrap(model.forward, stop=lambda forward: hasattr(forward, "seqfuse"))
-    return hasattr(innermost, "seqfuse")
+def _layers(model: nn.Module, plan: str) -> list[tuple[str, Any]]:
+    """The attention layers that the plan declares, by name and without their wrappers."""
+    found = []
+    for blocks in PLANS[plan].blocks:
+        for index, block in enumerate(blocks.of(model)):
+            for name in (*blocks.attention, *blocks.readers):
+                if (layer := getattr(blocks.inner(block), name, None)) is not None:
+                    path = f"{blocks.name}.{index}.{name}"
+                    found.append((path, _with_processor(path, layer)))
+    return found
 
 
-def _new_processors(model: nn.Module, adapter: Adapter) -> Replacements:
-    """Our processor for each layer that has one of diffusers'. Raises if the model cannot run."""
-    replacements, ours = [], list(adapter.processors.values())
-    for name, module in model.named_modules():
-        if (feature := hooks.unsupported_feature(name, module)) is not None:
-            raise TypeError(f"{type(model).__name__} cannot be parallelized and use {feature}")
-        if hasattr(type(module), "set_processor"):
-            kind = type(module.processor)
-            if kind in adapter.processors:
-                replacements.append((module, adapter.processors[kind]()))
-            elif kind not in ours:
-                raise TypeError(
-                    f"cannot parallelize {type(model).__name__}: {name} has the attention "
-                    f"processor {kind.__name__}, which would see only this rank's tokens"
-                )
-    return replacements
+def _with_processor(path: str, layer: nn.Module) -> nn.Module:
+    for module in layer.modules():
+        if "processor" in module.__dict__ or "processor" in dict(module.named_children()):
+            return module
+    raise TypeError(f"{path} is a {type(layer).__name__}, which has no attention processor")
+
+
+def _install(model: nn.Module, setup: _Setup) -> None:
+    restore(model)
+    forwards.set_route(model, setup, is_model=True)
+    setup.update_layers(model)
+    if setup.adapter is not None:
+        hooks.allow_layer_skipping(setup.adapter.processors)
+
+
+@constant_when_compiled
+def _migrate(model: Any) -> bool:
+    """Give a pickled model its plan in place of its adapter."""
+    before = model._seqfuse
+    setup = _accepted(model, False)
+    _install(model, dataclasses.replace(setup, parallel=before.parallel, inputs=before.inputs))
+    return True
+
+
+def _check_pattern(model: Any, pattern: UserPattern | None, layers: tuple[int, ...] | None) -> None:
+    setup, name = vars(model).get(forwards.ROUTE), type(model).__name__
+    if not isinstance(setup, _Setup):
+        raise TypeError(f"set_pattern needs a model after convert or parallelize, got a {name}")
+    if setup.adapter is not None:
+        if setup.adapter.shard is not pickled.shard:
+            raise TypeError(f"set_pattern does not know the grid of a {name} with an Adapter")
+        _migrate(model)
+    plan = PLANS[model._seqfuse.plan]
+    if pattern is not None and plan.grid is None:
+        raise TypeError(f"set_pattern cannot be used on a {name}, whose tokens are not one grid")
+    count = sum(len(blocks.of(model)) for blocks in plan.blocks if not blocks.whole)
+    for number in layers or ():
+        if not is_int(number):
+            raise TypeError(f"layers must be None or a list of ints, got {number!r} in it")
+        if not 0 <= number < count:
+            raise ValueError(f"layers must be from 0 to {count - 1}, got {number}")

@@ -1,13 +1,11 @@
-"""Attention for diffusers' `Attention` layers, and the steps that all our processors share."""
+"""The processor that an `Adapter` puts in place of diffusers' plain one."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from seqfuse.comm.group import SequenceParallel
-from seqfuse.core.modules import is_plain
-from seqfuse.core.records import replaced
+from seqfuse.integrations.diffusers import fused
 from seqfuse.integrations.diffusers.hooks import skipping_scores
 from seqfuse.integrations.diffusers.shards import UNFUSED, Shards
 from seqfuse.ops import api
@@ -48,61 +46,31 @@ def _to_text(
     bias = as_bias(attn, mask, x, text.shape[1])
     if bias is not None and shards is not None and bias.shape[2] > 1:
         bias = shards.own(bias, 2)
-    return project_out(attn, attend(*normalized(attn, *project(attn, x, text)), bias))
+    return project_out(attn, attend(*project(attn, x, text), bias))
 
 
 def _masked(attn: Any, x: Tensor, mask: Tensor, shards: Shards | None) -> Tensor:
-    q, k, v = normalized(attn, *project(attn, x))
+    q, k, v = project(attn, x)
     if shards is None:
         return project_out(attn, attend(q, k, v, as_bias(attn, mask, x, x.shape[1])))
     return project_out(attn, shards.attend(q, k, v, as_bias(attn, mask, x, shards.tokens)))
 
 
 def _within_rows(attn: Any, x: Tensor, shards: Shards | None) -> Tensor:
-    """Self-attention within each row of the batch.
-
-    Each row becomes a window of one sample, so that a plan can give whole rows to one rank.
-    """
-    request = api.Request(window=(1, -1), unfused=UNFUSED)
+    request = api.Request()
     if shards is not None:
-        given = shards.parallel
-        parallel = SequenceParallel(given.group, 2, given.strategy, given.chunks)
-        request = replaced(request, rope=shards.rope, parallel=parallel, shard_sizes=shards.sizes)
-    linears, (last, dropout) = (attn.to_q, attn.to_k, attn.to_v), attn.to_out
-    if attn.norm_q is None and attn.norm_k is None and all(map(is_plain, (*linears, last))):
-        # As one op, x and y can travel in place of q, k, v and attention's output.
-        weight = torch.cat([linear.weight for linear in linears])
-        bias = None if attn.to_q.bias is None else torch.cat([linear.bias for linear in linears])
-        y = api.attend_block(x[None], (weight, bias), (last.weight, last.bias), attn.heads, request)
-        return dropout(y.squeeze(0))
-    q, k, v = normalized(attn, *project(attn, x))
-    return project_out(attn, api.attend(q[None], k[None], v[None], request)[0].squeeze(0))
+        request = api.Request(rope=shards.rope, parallel=shards.parallel, shard_sizes=shards.sizes)
+    return fused.within_rows(attn, x, request)
 
 
-def project(
-    attn: Any, x: Tensor, text: Tensor | None = None, packed: bool = False
-) -> tuple[Tensor, ...]:
-    """q, k and v as `[B, tokens, heads·D]`. `packed` uses what `fuse_qkv_projections` made."""
-    if not packed:
-        source = x if text is None else text
-        return attn.to_q(x), attn.to_k(source), attn.to_v(source)
-    if text is None:
-        return attn.to_qkv(x).chunk(3, -1)
-    return attn.to_q(x), *attn.to_kv(text).chunk(2, -1)
-
-
-def by_head(attn: Any, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """q, k and v as `[B, tokens, heads, D]`, all in v's dtype: a norm may have widened q and k."""
-    q, k, v = (torch.unflatten(t.to(v.dtype), -1, (attn.heads, -1)) for t in (q, k, v))
-    return q, k, v
-
-
-def normalized(attn: Any, *qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """`by_head`, then the layer's norms over each head."""
-    q, k, v = by_head(attn, *qkv)
-    q = q if attn.norm_q is None else attn.norm_q(q).to(v.dtype)
-    k = k if attn.norm_k is None else attn.norm_k(k).to(v.dtype)
-    return q, k, v
+def project(attn: Any, x: Tensor, text: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """q, k and v as `[B, tokens, heads, D]`, after the layer's norms and all in v's dtype."""
+    source = x if text is None else text
+    flat = attn.to_q(x), attn.to_k(source), attn.to_v(source)
+    q, k, v = (torch.unflatten(each, -1, (attn.heads, -1)) for each in flat)
+    q = q if attn.norm_q is None else attn.norm_q(q)
+    k = k if attn.norm_k is None else attn.norm_k(k)
+    return q.to(v.dtype), k.to(v.dtype), v
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -8,12 +8,14 @@ from torch import Tensor
 
 from seqfuse.comm.agreement import exchange_sizes
 from seqfuse.comm.collectives import reduce_backward
-from seqfuse.comm.group import rank_and_size
-from seqfuse.integrations.diffusers import nested
-from seqfuse.integrations.diffusers.adapter import Inputs
-from seqfuse.integrations.diffusers.packing import fingerprint, from_first_rank, pack, unpack
+from seqfuse.comm.group import SequenceParallel, existing_group, rank_and_size, ulysses_degree
+from seqfuse.integrations import nested
+from seqfuse.integrations.packing import fingerprint, from_first_rank, pack, unpack
 from seqfuse.layout.cache import capturing
 from seqfuse.lazy.context import really
+from seqfuse.ops import attention_checks
+
+Inputs = dict[str, Any]  # the arguments of a model's forward, by name
 
 MODES = ("check", "broadcast", "trust")
 
@@ -22,6 +24,49 @@ MODES = ("check", "broadcast", "trust")
 ROUNDING_STEPS, LEAST_ROUNDING = 4, 2**-14
 
 SAME_INPUT = "Every rank of the group must be given the same input: use one seed for all of them"
+
+
+def checked_settings(parallel: SequenceParallel | None, mode: str) -> SequenceParallel:
+    """Check the arguments `parallel` and `inputs` of a function that shares a model out."""
+    attention_checks.parallel_type(parallel)
+    parallel = parallel or SequenceParallel()
+    if parallel.dim != 1:
+        raise ValueError(
+            "the model's token axis is known: leave parallel.dim at its default of 1, "
+            f"got {parallel.dim}"
+        )
+    if not isinstance(mode, str) or mode not in MODES:
+        raise ValueError(f"inputs must be one of {MODES}, got {mode!r}")
+    ulysses_degree(parallel.strategy, rank_and_size(existing_group(parallel.group))[1])
+    return parallel
+
+
+def agreed(
+    inputs: Inputs, mode: str, checked: Tensor, parallel: SequenceParallel, more: str = ""
+) -> Inputs:
+    """The inputs that all ranks go on with. Backward averages their gradients over the ranks.
+
+    `more` describes further settings that the ranks must share.
+    """
+    group = parallel.group_name
+    if mode == "check":
+        inputs = compared(inputs, checked, group, _settings(inputs, mode, parallel) + more)
+    elif mode == "broadcast":
+        inputs = broadcast(inputs, group, _settings(inputs, mode, parallel) + more)
+    return with_whole_gradients(inputs, group)
+
+
+def _settings(inputs: Inputs, mode: str, parallel: SequenceParallel) -> str:
+    """The settings that the ranks must share, besides the inputs.
+
+    The layers are told their sizes, so they compare nothing themselves.
+    """
+    kind = _first_tensor(inputs)[1].device.type
+    autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    return (
+        f"(inputs={mode}, strategy={parallel.strategy}, chunks={parallel.chunks}, "
+        f"autocast={autocast})"
+    )
 
 
 def unchecked() -> Tensor:
@@ -44,8 +89,8 @@ def compared(inputs: Inputs, checked: Tensor, group: str, settings: str) -> Inpu
     if not torch.compiler.is_compiling():
         return inputs
     # The model depends on the result, so the compiler cannot start another exchange first.
-    first = first_tensor(inputs)
-    return {**inputs, first: inputs[first] + zero.to(inputs[first].dtype)}
+    name, first = _first_tensor(inputs)
+    return nested.replaced(inputs, {name: first + zero.to(first.dtype)})
 
 
 def broadcast(inputs: Inputs, group: str, settings: str) -> Inputs:
@@ -72,12 +117,12 @@ def with_whole_gradients(inputs: Inputs, group: str) -> Inputs:
     return nested.replaced(inputs, dict(zip(names, values, strict=True)))
 
 
-def first_tensor(inputs: Inputs) -> str:
-    """The name of the first argument that is a tensor: the latents."""
-    names = [name for name, value in inputs.items() if isinstance(value, Tensor)]
-    if not names:
+def _first_tensor(inputs: Inputs) -> tuple[str, Tensor]:
+    """The first tensor among the arguments, such as the latents, and its name."""
+    tensors = [item for item in nested.leaves(inputs).items() if isinstance(item[1], Tensor)]
+    if not tensors:
         raise TypeError(f"the model must be given a tensor, got none among {tuple(inputs)}")
-    return names[0]
+    return tensors[0]
 
 
 class _InPlaceOf(torch.autograd.Function):
@@ -181,7 +226,7 @@ def _look_closer(named: dict[str, Tensor], first_ranks: Tensor, exactly: bool, g
             how = "" if exactly else ", by more than rounding"
             raise ValueError(
                 f"ranks disagree on {list(named)[index]}: rank {rank} has other values than rank "
-                f"0{how}. {SAME_INPUT} on every call, or parallelize with inputs='broadcast'"
+                f"0{how}. {SAME_INPUT} on every call, or choose inputs='broadcast'"
             )
 
 
