@@ -41,24 +41,22 @@ def without_route(
 ) -> Any:
     """What calling `module.forward` did before it had a route."""
     if replaced is None:
-        return type(module).forward(module, *args, **kwargs)
+        return class_forward(type(module))(module, *args, **kwargs)
     return replaced(*args, **kwargs)
 
 
 def set_route(module: nn.Module, route: Route, is_model: bool = False) -> None:
     """Send the module's calls along `route`, in place of any that it had."""
+    stock, kind = _own_forward(module), _ModelForward if is_model else functools.partial
+    ours = functools.update_wrapper(kind(routed, module), stock)
+    vars(ours)["seqfuse"] = True
+    if vars(module).get("_original_forward") == stock:  # what accelerate unwraps a model to
+        vars(module)["_original_forward"] = ours
     if not _is_routed(module):
-        holder, name = _innermost(module)
-        stock, replaced = _own_forward(module), replaced_forward(module)
-        kind = _ModelForward if is_model else functools.partial
-        ours = functools.update_wrapper(kind(routed, module), stock)
-        vars(ours)["seqfuse"] = True
-        if replaced is not None:
+        if (replaced := replaced_forward(module)) is not None:
             around = functools.partial(routed, module, replaced_forward=replaced)
-            if vars(module).get("_original_forward") == stock:  # what accelerate unwraps to
-                vars(module)["_original_forward"] = ours
             ours = functools.update_wrapper(around, ours)
-        setattr(holder, name, ours)
+        setattr(*_innermost(module), ours)
         if isinstance(module, nn.MultiheadAttention):
             module.register_forward_pre_hook(_no_fast_path)
     setattr(module, ROUTE, route)
@@ -99,13 +97,19 @@ def unwrapped(model: Any) -> nn.Module:
 
 
 @constant_when_compiled
-def argument_names(kind: type[nn.Module]) -> tuple[str, ...]:
+def class_forward(kind: Any) -> Forward:
+    """`kind.forward`, which Dynamo cannot look up on a class that is marked `allow_in_graph`."""
+    return kind.forward
+
+
+@constant_when_compiled
+def argument_names(kind: Any) -> tuple[str, ...]:
     """The names of the positional arguments of a class's forward."""
     return _argument_names(kind)
 
 
 @functools.cache
-def _argument_names(kind: type[nn.Module]) -> tuple[str, ...]:
+def _argument_names(kind: Any) -> tuple[str, ...]:
     """A subclass that passes `*args` on takes the names of its base class."""
     for base in kind.__mro__[: kind.__mro__.index(nn.Module)]:
         arguments = inspect.signature(vars(base).get("forward", lambda: None)).parameters.values()
@@ -178,7 +182,7 @@ class _ModelForward(functools.partial[Any]):
 
         It is a property, or the hooks that wrap this would copy it, and accelerate would drop them.
         """
-        return _unbound_forward(type(self.args[0]))
+        return _unbound_forward(self.args[0].__class__)
 
     def __eq__(self, other: object) -> bool:
         """Whether `other` is this forward.
@@ -191,7 +195,7 @@ class _ModelForward(functools.partial[Any]):
 
 
 @functools.cache
-def _unbound_forward(kind: type[nn.Module]) -> Forward:
+def _unbound_forward(kind: Any) -> Forward:
     """`routed` with the signature of the class's. With a `__wrapped__`, it would be unwrapped."""
 
     def forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

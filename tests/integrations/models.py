@@ -26,6 +26,8 @@ def build(name, grid=(2, 2, 5)):
     kind, describe = ZOO[family]
     options, inputs = describe(variant, *grid)
     model = getattr(diffusers, kind)(**options).eval()
+    if family == "hunyuan15":  # its width of 2048 is not a setting
+        model.context_embedder_2 = torch.nn.Linear(6, 48)
     with torch.no_grad():  # norms start as 1 and some embeddings as 0, which would hide a mix-up
         for path, parameter in model.named_parameters():
             if path.endswith("pad_token"):  # these start as whatever was in memory

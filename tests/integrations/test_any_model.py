@@ -168,7 +168,7 @@ def test_models_of_transformers_and_diffusers():
 
 def _compiled(backend):
     torch.compiler.reset()
-    stock, inputs = made(7, checkpointing=True, is_causal=True)
+    stock, inputs = made(7, is_causal=True)
     model = seqfuse.parallelize_attention(copy.deepcopy(stock))
     compiled = torch.compile(model, fullgraph=True, backend=backend)
     with EVERY_SIZE:

@@ -123,6 +123,10 @@ def _bad_arguments():
         with pytest.raises(TypeError, match=r"WanTransformer3DModel\.forward takes"):
             model(*args, **kwargs)
 
+    model, inputs = build("allegro", (1, 1, 5))
+    with pytest.raises(ValueError, match=r"two tokens on each rank.*\(2, 2, 1\)"):
+        parallelize(model)(**inputs)
+
     from diffusers.models.attention_processor import Attention
 
     for name, value in (("residual_connection", True), ("rescale_output_factor", 2.0)):

@@ -2,10 +2,12 @@
 
 import copy
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import seqfuse
 from seqfuse.integrations.diffusers import convert, parallelize
@@ -56,7 +58,10 @@ EVERY = [*ZOO, *VARIANTS]
 
 
 def grid_for(name, grid):
-    return (4, *grid[1:]) if "causal" in name else grid
+    """The nearest grid that the model takes."""
+    if name.startswith("allegro"):
+        return UNEVEN
+    return (4, grid[1], 1 if grid == EMPTY else grid[2]) if "causal" in name else grid
 
 
 @pytest.mark.parametrize("name", ZOO)
@@ -73,7 +78,7 @@ def test_variants(name):
 @pytest.mark.slow(except_for=6)
 @pytest.mark.parametrize("name", EVERY)
 def test_a_rank_without_tokens(name):
-    on_ranks(3, compare, name, (4, 1, 1) if "causal" in name else EMPTY)
+    on_ranks(3, compare, name, grid_for(name, EMPTY))
 
 
 @pytest.mark.slow(except_for=10)
@@ -86,7 +91,8 @@ def test_subclassed_processors(name, grid):
 
 def for_training(model):
     if model._supports_gradient_checkpointing:
-        model.enable_gradient_checkpointing()
+        # diffusers' default function takes no keywords, but HunyuanImage passes some.
+        model.enable_gradient_checkpointing(partial(checkpoint, use_reentrant=False))
     with_lora(model)
 
 
@@ -125,14 +131,15 @@ def _compiled_blocks(name, change):
     return counter.frame_count
 
 
-@pytest.mark.slow(except_for=1)
-@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=pytest.mark.more if n == "flux" else pytest.mark.slow) for n in ZOO],
+)
 def test_compiled_blocks(name):
     assert on_ranks(2, _compiled_blocks, name, None)[0] > 0
 
 
-@pytest.mark.slow(except_for=1)
-@pytest.mark.more
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["wan", "ltx", "flux", "hunyuan", "qwen", "cogvideox"])
 def test_compiled_blocks_with_subclassed_processors(name):
     graphs = on_ranks(2, _compiled_blocks, name, with_subclassed_processors)[0]

@@ -35,7 +35,7 @@ LAYOUTS = {
 
 
 def masked(name, pattern, layers):
-    """Within the block, self-attention of the first model that is called gets the pattern's mask."""
+    """Within the block, the self-attention of these layers gets the pattern's mask."""
     (grid, text_first), sdpa, calls = LAYOUTS[name], F.scaled_dot_product_attention, []
     blocks, per_block = 4 if name == "vace" else 2, 2 if name == "mochi" else 1
 

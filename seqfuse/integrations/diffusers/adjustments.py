@@ -1,12 +1,15 @@
 """What some models need before each forward, besides what their plans can say."""
 
 import functools
+import math
 from typing import Any
 
 from torch import Tensor, nn
 
+from seqfuse.integrations.diffusers import grids
 from seqfuse.integrations.diffusers.plan import Parts
 from seqfuse.integrations.diffusers.run import Run, StandIn
+from seqfuse.integrations.diffusers.split import Split
 from seqfuse.integrations.inputs import Inputs
 from seqfuse.layout.sparse.boxes import ChunkCausal
 
@@ -46,4 +49,12 @@ def ltx2(run: Run, inputs: Inputs) -> Parts:
     """The audio's timesteps are by default the video's, which are about to be cut."""
     if inputs["audio_timestep"] is None:
         inputs["audio_timestep"] = inputs["timestep"]
+    return {}
+
+
+def allegro(run: Run, inputs: Inputs) -> Parts:
+    """Its blocks squeeze the token axis away where that has one entry."""
+    sizes = Split(math.prod(grids.patches(run.model, inputs)), run.parallel, True).sizes
+    if min(sizes) < 2:
+        raise ValueError(f"Allegro needs two tokens on each rank, but the shards are {sizes}")
     return {}

@@ -1,5 +1,6 @@
 """What a self-attention layer is told about the call that it is part of."""
 
+import copy
 from typing import Any
 
 from torch import Tensor
@@ -63,5 +64,7 @@ class Carrier:
         """The same on `device`. accelerate calls this where the blocks lie on several."""
         leaves = nested.leaves(self.value).items()
         moved = {name: leaf.to(device) for name, leaf in leaves if isinstance(leaf, Tensor)}
-        rope = None if self.rope is None else self.rope.to(device)
-        return Carrier(**vars(self) | {"value": nested.replaced(self.value, moved), "rope": rope})
+        other = copy.copy(self)
+        other.value = nested.replaced(self.value, moved)
+        other.rope = None if self.rope is None else self.rope.to(device)
+        return other

@@ -40,7 +40,7 @@ class LayerRoute:
             return forwards.without_route(module, replaced, args, kwargs)
         carrier = given.named[carried[0]]
         given.named[carried[0]] = carrier.value
-        reason = "the layer has had its forward replaced"
+        reason: str | None = "the layer has had its forward replaced"
         if replaced is None:
             reason = fused.reason_to_call_processor(module, carrier, given.named, carried[0])
         if reason is None:

@@ -84,6 +84,7 @@ PLANS = {
     "AllegroTransformer3DModel": ModelPlan(
         (replace(VIDEO, rope=(None, "B L"), per_token={"encoder_attention_mask": "B L K"}),),
         grids.patches,
+        adjust=adjustments.allegro,
     ),
     "AuraFlowTransformer2DModel": ModelPlan(_and_single(AURAFLOW), grids.patches),
     "BriaTransformer2DModel": ModelPlan(FLUX, grids.from_ids, per_token={"": CONTROLNET}),

@@ -148,8 +148,9 @@ class _Setup:
         else:
             assert parallel is not None
             stand_in = StandIn(module, adapters.stand_ins(module, self.adapter, parallel, inputs))
-        forward = type(module).forward if replaced is None else replaced.__func__  # type: ignore[attr-defined]
-        return forward(stand_in, **inputs)
+        if isinstance(replaced, MethodType):  # accelerate's autocast
+            return replaced.__func__(stand_in, **inputs)
+        return forwards.class_forward(type(module))(stand_in, **inputs)
 
     def update_layers(self, model: nn.Module) -> None:
         """Reach the layers, also those that have been added or given another processor since."""

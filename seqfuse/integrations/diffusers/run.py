@@ -128,11 +128,11 @@ class Run:
             return {key: stand_in(module) for key, module in child.items()}
         return [stand_in(module) for module in child]
 
-    def _checkpointed(self, block: Any, *args: Any) -> Any:
+    def _checkpointed(self, block: Any, *args: Any, **kwargs: Any) -> Any:
         checkpoint: Any = self.model._gradient_checkpointing_func
         if isinstance(block, _Block):
-            return block.run(args, {}, checkpoint)
-        return checkpoint(block, *args)
+            return block.run(args, kwargs, checkpoint)
+        return checkpoint(block, *args, **kwargs)
 
 
 class _ListState:
