@@ -3,10 +3,12 @@
 It runs in processes of its own: on a CPU they interpret the Triton kernels, which changes no byte.
 """
 
+import contextlib
 import datetime
 import json
 import os
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from unittest import mock
 
@@ -25,6 +27,9 @@ RANKS = 2
 DTYPE, HEADS, HEAD_DIM = torch.bfloat16, 2, 72
 # Groups for the short-group kernels and for the streaming ones, and the two lengths compared.
 PATTERNS = {"windows of 16": ((16,), (32, 64)), "dense": (None, (132, 140))}
+BLOCK_LISTS = "blocks", "transformer_blocks", "single_transformer_blocks"
+
+Storages = dict[int, torch.UntypedStorage]  # by address
 
 
 def measure(device: torch.device) -> list[Json]:
@@ -46,16 +51,36 @@ def measure(device: torch.device) -> list[Json]:
 
 def saved_bytes(layer: torch.nn.Module, x: Tensor, **options: object) -> int:
     """Whole storages are counted, once each, since a saved view keeps all of its own alive."""
-    storages = {}
+    storages: Storages = {}
+    with _noting(storages):
+        layer(x, **options)
+    return sum(storage.nbytes() for storage in storages.values())
 
+
+def saved_in_blocks(model: torch.nn.Module, inputs: Mapping[str, object]) -> int:
+    """The same for the blocks of one of diffusers' transformers, without the parameters."""
+    storages: Storages = {}
+    noting = _noting(storages)
+    with contextlib.ExitStack() as hooks:
+        for name in BLOCK_LISTS:
+            for block in getattr(model, name, ()):
+                hooks.enter_context(block.register_forward_pre_hook(lambda *_: noting.__enter__()))
+                hooks.enter_context(
+                    block.register_forward_hook(lambda *_: noting.__exit__(), always_call=True)
+                )
+        model(**inputs)
+    for parameter in model.parameters():
+        storages.pop(parameter.untyped_storage().data_ptr(), None)
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+def _noting(storages: Storages) -> torch.autograd.graph.saved_tensors_hooks:
     def note(tensor: Tensor) -> Tensor:
         storage = tensor.untyped_storage()
         storages[storage.data_ptr()] = storage
         return tensor.detach()
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        layer(x, **options)
-    return sum(storage.nbytes() for storage in storages.values())
+    return torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor)
 
 
 def _rank(rank: int, folder: Path, device: torch.device) -> None:
