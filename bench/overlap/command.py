@@ -1,6 +1,8 @@
 """The options of `python -m bench overlap`, and which ranks it starts for them."""
 
 import argparse
+import importlib.metadata
+import importlib.util
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
@@ -12,7 +14,17 @@ import torch
 from bench import link, record
 from bench.arguments import positive
 from bench.loopback import LinkError
-from bench.overlap import planning, rows, sparse, timeline, timing, traffic
+from bench.overlap import (
+    model_rows,
+    model_timing,
+    models,
+    planning,
+    rows,
+    sparse,
+    timeline,
+    timing,
+    traffic,
+)
 from bench.overlap.layers import dtype_on
 from bench.problem import PASSES
 from bench.record import Json
@@ -37,19 +49,25 @@ RACES: list[tuple[str, str, Sequence[str], Mapping[str, Sequence[str]]]] = [
 ROWS = (*dict.fromkeys(race[0] for race in RACES), "halo", "bytes", "planning")
 WINDOW, TEMPORAL = (-1, 8, 8), (-1, 1, 1)
 GRIDS = {"cpu": (8, 16, 32), "cuda": (16, 45, 80)}
+MODEL_GRIDS = GRIDS | {"cpu": (8, 16, 24)}
+# Widths and rounds. A model is narrower on a CPU, so that attention outweighs the linear layers.
+WIDTH, MODEL_WIDTHS = 1152, {"cpu": 384, "cuda": 2048}
+REPEATS, MODEL_REPEATS = {"cpu": 3, "cuda": 15}, {"cpu": 7, "cuda": 15}
 BYTES_GRID, BYTES_RANKS = (4, 45, 80), 4
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--rows", nargs="+", choices=ROWS, default=ROWS, help="default: all")
-    add(
-        "--passes", nargs="+", choices=PASSES, default=PASSES, help="that are timed (default: both)"
-    )
-    add("--repeats", type=positive, help="timed rounds (default: 3 on a CPU, 15 on GPUs)")
+    what = parser.add_mutually_exclusive_group().add_argument
+    what("--rows", nargs="+", choices=ROWS, help="of single layers (default: all)")
+    what("--model", nargs="+", choices=models.NAMES, help="four blocks of these; needs diffusers")
+    add("--passes", nargs="+", choices=PASSES, help="default: both, or forward with --model")
+    rounds = f"timed rounds (default: {REPEATS}, or {MODEL_REPEATS} with --model)"
+    add("--repeats", type=positive, help=rounds)
     add("--ranks", type=positive, help="that are timed (default: one per GPU, or 2)")
-    add("--grid", type=positive, nargs=3, metavar=("T", "H", "W"), help=f"default: {GRIDS}")
-    add("--width", type=positive, default=1152, help="default: 1152")
+    grids = f"default: {GRIDS}, or {MODEL_GRIDS} with --model"
+    add("--grid", type=positive, nargs=3, metavar=("T", "H", "W"), help=grids)
+    add("--width", type=positive, help=f"default: {WIDTH}, or {MODEL_WIDTHS} with --model")
     add("--heads", type=positive, default=16, help="default: 16")
     add("--emulate", action="store_true", help="use CPU ranks even where there are GPUs")
     out = "results/overlap.json"
@@ -61,7 +79,10 @@ def main(args: argparse.Namespace) -> int:
     torch.set_num_threads(1)
     ranks = args.ranks or max(2, 0 if args.emulate else torch.cuda.device_count())
     device = torch.device("cuda" if link.on_gpus(ranks) and not args.emulate else "cpu")
-    grid = tuple(args.grid or GRIDS[device.type])
+    grid = tuple(args.grid or (MODEL_GRIDS if args.model else GRIDS)[device.type])
+    args.rows = () if args.model else args.rows or ROWS
+    args.passes = args.passes or ([FORWARD] if args.model else PASSES)
+    args.width = args.width or (MODEL_WIDTHS[device.type] if args.model else WIDTH)
     dense = Workload("dense", 1, grid, None, args.width, args.heads, False, None)
     if ranks < 2 or grid[0] % ranks or args.width % args.heads:
         print(
@@ -69,6 +90,9 @@ def main(args: argparse.Namespace) -> int:
             f"--heads ({args.heads}) must divide --width ({args.width})",
             file=sys.stderr,
         )
+        return 2
+    if args.model and (obstacle := _obstacle_to_models(dense, ranks)):
+        print(obstacle, file=sys.stderr)
         return 2
 
     wire = "NCCL" if device.type == "cuda" else "gloo, on an emulated link"
@@ -78,9 +102,12 @@ def main(args: argparse.Namespace) -> int:
     )
     run: Json = record.new_record(device) | {"setting": setting, "workload": asdict(dense)}
     run |= {"rows": [], "races": {}}
-    repeats = args.repeats or (15 if device.type == "cuda" else 3)
+    repeats = args.repeats or (MODEL_REPEATS if args.model else REPEATS)[device.type]
     print(f"{record.headline(run)}\n{setting}. {rows.legend(repeats)}", flush=True)
     parts = [_races(args, dense, ranks, repeats, run)]
+    if args.model:
+        run["versions"]["diffusers"] = importlib.metadata.version("diffusers")
+        parts.append(_models(args, dense, ranks, repeats, run))
     if "halo" in args.rows:
         parts += [sparse.hidden_rows(dense, which, repeats, args.emulate) for which in args.passes]
     if "bytes" in args.rows:
@@ -104,11 +131,39 @@ def main(args: argparse.Namespace) -> int:
     return int(any(found["met"] is False for found in run["rows"]))
 
 
+def _obstacle_to_models(dense: Workload, ranks: int) -> str | None:
+    if dense.heads % ranks or dense.head_dim % 2 or dense.head_dim < 6:
+        return (
+            f"with --model, --ranks ({ranks}) must divide --heads ({dense.heads}), and --width "
+            f"over --heads ({dense.head_dim}) must be even and at least 6"
+        )
+    if importlib.util.find_spec("diffusers") is None:
+        return "--model needs diffusers: install seqfuse[diffusers]"
+    return None
+
+
+def _rotated(dense: Workload) -> Workload:
+    sixth = dense.head_dim // 6 * 2
+    return replace(dense, rope=(dense.head_dim - 2 * sixth, sixth, sixth))
+
+
+def _models(
+    args: argparse.Namespace, dense: Workload, ranks: int, repeats: int, run: Json
+) -> Iterator[Json]:
+    for name in dict.fromkeys(args.model):
+        job = models.attention_of(name, _rotated(dense), ranks), args.passes, repeats
+        found = link.run(model_timing.measure, ranks, *job, emulate=args.emulate)[0]
+        run.setdefault("saved", {})[name] = found["saved"]
+        for which, race in found["races"].items():
+            run["races"][f"{name} model, {which}"] = race
+            yield from model_rows.of_race(name, which, race)
+        yield from model_rows.of_saved(name, found["saved"], ranks)
+
+
 def _races(
     args: argparse.Namespace, dense: Workload, ranks: int, repeats: int, run: Json
 ) -> Iterator[Json]:
-    sixth = dense.head_dim // 6 * 2
-    rotated = replace(dense, rope=(dense.head_dim - 2 * sixth, sixth, sixth))
+    rotated = _rotated(dense)
     for workload in (
         dense,
         replace(dense, name="windowed", window=WINDOW),

@@ -61,21 +61,34 @@ def describe(found: Json) -> str:
     return f"{line} ({', '.join(bounds)}): {'met' if found['met'] else 'MISSED'}"
 
 
-def of_race(pattern: str, which: str, race: Json) -> Iterator[Json]:
-    title, contenders = f"{pattern}, {which}", race["contenders"]
-    compute, timed = contenders[COMPUTE]["free"], {}
+def of_link(title: str, race: Json) -> Iterator[Json]:
+    """The layer's compute, and whether the link was as slow beside it as it was set to be."""
+    compute = race["contenders"][COMPUTE]["free"]
     yield row(f"{title}, time with no transfer", compute, "seconds")
     if race["rate"]:
         shares = [race["formula_bytes"] / race["rate"] / seconds for seconds in compute]
         link = f"the formula's bytes at {8e-6 * race['rate']:.0f} Mbit/s"
         yield row(f"{title}, {link}, as a share of that", shares, "share", *AS_SET)
-    for name, found in contenders.items():
+
+
+def of_times(title: str, race: Json) -> Iterator[Json]:
+    for name, found in race["contenders"].items():
         if "reason" in found:
             met = False if "wrong" in found else None
             yield {"what": f"{title}, {name}", "reason": found["reason"], "met": met}
         elif "slow" in found:
-            timed[name] = found["slow"]
             yield row(f"{title}, {name}, time", found["slow"], "seconds")
+
+
+def speeds(ours: Sequence[float], other: Sequence[float]) -> list[float]:
+    """From the times of each round."""
+    return [b / a for a, b in zip(ours, other, strict=True)]
+
+
+def of_race(pattern: str, which: str, race: Json) -> Iterator[Json]:
+    title, contenders = f"{pattern}, {which}", race["contenders"]
+    yield from of_link(title, race)
+    yield from of_times(title, race)
 
     least = {"heads": HIDDEN[pattern][which]} if pattern in HIDDEN else {}
     for name, found in contenders.items():
@@ -85,7 +98,8 @@ def of_race(pattern: str, which: str, race: Json) -> Iterator[Json]:
                 least["compiled"] = hidden["value"] - COMPILED_MARGIN
             yield hidden
 
-    timed[COMPUTE] = compute
+    timed = {name: found["slow"] for name, found in contenders.items() if "slow" in found}
+    timed[COMPUTE] = contenders[COMPUTE]["free"]
     for ours, other, target in (
         ("heads", COMPUTE, None),
         ("heads", "chunks=1", None),
@@ -94,7 +108,7 @@ def of_race(pattern: str, which: str, race: Json) -> Iterator[Json]:
         ("auto", "deepspeed", OVER_DEEPSPEED),
     ):
         if ours in timed and other in timed:
-            ratios = [b / a for a, b in zip(timed[ours], timed[other], strict=True)]
+            ratios = speeds(timed[ours], timed[other])
             yield row(f"{title}, speed of {ours} over {other}", ratios, "ratio", target)
 
 

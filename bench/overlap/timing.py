@@ -40,7 +40,7 @@ def race(
     shard = Shard(workload, link)
     steps: dict[str, Step] = {}
     alone: dict[str, Step] = {}
-    found: dict[str, Json] = {COMPUTE: {}}
+    found: dict[str, Json] = {}
     for name in dict.fromkeys(["heads", *wanted, *(DRAWN if draw else ())]):
         try:
             steps[name] = step = _step(shard, name, which)
@@ -59,6 +59,27 @@ def race(
     if link.loopback:
         rate = shard.formula_bytes(which) / (TRANSFER_OVER_COMPUTE * link.seconds(compute))
 
+    in_rounds(link, found, wanted, steps, alone, compute, rate, repeats)
+
+    result = {"rate": rate, "formula_bytes": shard.formula_bytes(which), "contenders": found}
+    if draw:
+        with link.limited(rate):
+            return result | {"timelines": {n: timeline.record(steps[n], link) for n in DRAWN}}
+    return result
+
+
+def in_rounds(
+    link: Link,
+    found: dict[str, Json],
+    wanted: Mapping[str, Collection[str]],
+    steps: Mapping[str, Step],
+    alone: Mapping[str, Step],
+    compute: Step,
+    rate: float | None,
+    repeats: int,
+) -> None:
+    """Add the times of `compute` and of the `wanted` steps, which have run before, to `found`."""
+    found[COMPUTE] = {}
     entries: dict[tuple[str, str], tuple[Step, float | None]] = {(COMPUTE, "free"): (compute, None)}
     for name, links in wanted.items():
         if "reason" in found[name]:
@@ -72,12 +93,6 @@ def race(
         entries[name, "slow"] = steps[name], rate
     for (name, kind), samples in link.in_turn(entries, repeats, warm=True).items():
         found[name][kind] = samples
-
-    result = {"rate": rate, "formula_bytes": shard.formula_bytes(which), "contenders": found}
-    if draw:
-        with link.limited(rate):
-            return result | {"timelines": {n: timeline.record(steps[n], link) for n in DRAWN}}
-    return result
 
 
 def _step(shard: Shard, name: str, which: str) -> functools.partial[Json]:
