@@ -5,6 +5,8 @@
         --model Wan-AI/Wan2.1-T2V-1.3B-Diffusers --prompt "A heron takes off" --video heron.mp4
 
 Without `--model` the transformer is tiny and random, and its latents are compared with one rank's.
+`--sparse 9,15,15` lets a patch see only that many frames, rows and columns around it, after
+`--dense-steps` steps in which the layout of the video is decided.
 """
 
 import argparse
@@ -17,11 +19,17 @@ from diffusers import AutoencoderKLWan, UniPCMultistepScheduler, WanPipeline, Wa
 from diffusers.utils import export_to_video
 from diffusers.utils.import_utils import is_imageio_available
 
-from seqfuse.integrations.diffusers import parallelize
+import seqfuse
+from seqfuse.integrations.diffusers import convert, parallelize, set_pattern
 
 TINY = {"frames": 9, "height": 48, "width": 80, "steps": 4}
 RELEASED = {"frames": 81, "height": 480, "width": 832, "steps": 50}
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}  # relative to the norm of the latents
+
+
+def neighbourhood(text: str) -> seqfuse.Neighborhood:
+    frames, rows, columns = map(int, text.split(","))
+    return seqfuse.Neighborhood((frames, rows, columns))
 
 
 def arguments() -> argparse.Namespace:
@@ -31,6 +39,8 @@ def arguments() -> argparse.Namespace:
     for name in TINY:
         usual = f"{TINY[name]}, or {RELEASED[name]} with --model"
         parser.add_argument(f"--{name}", type=int, help=usual)
+    parser.add_argument("--sparse", type=neighbourhood, metavar="T,H,W", help="in patches")
+    parser.add_argument("--dense-steps", type=int, help="before --sparse begins; a quarter of all")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--compare", action="store_true", help="with one rank, also with --model")
     parser.add_argument("--latents", metavar="FILE", help="save them with torch.save")
@@ -45,6 +55,10 @@ def arguments() -> argparse.Namespace:
             setattr(args, name, value)
         elif getattr(args, name) < 1:
             parser.error(f"--{name} must be at least 1")
+    if args.dense_steps is None:
+        args.dense_steps = args.steps // 4
+    elif args.sparse is None or not 0 <= args.dense_steps < args.steps:
+        parser.error(f"--dense-steps needs --sparse, and must be from 0 to {args.steps - 1}")
     return args
 
 
@@ -77,10 +91,16 @@ def generate(pipe: WanPipeline, args: argparse.Namespace, decode: bool) -> tuple
         text = {"prompt_embeds": embeddings[0], "negative_prompt_embeds": embeddings[1]}
     latest = {}
 
-    def remember(_pipe: WanPipeline, _step: int, _timestep: int, tensors: dict) -> dict:
+    def choose_pattern(step: int) -> None:
+        if args.sparse is not None:
+            set_pattern(pipe, args.sparse if step >= args.dense_steps else None)
+
+    def after_step(_pipe: WanPipeline, step: int, _timestep: int, tensors: dict) -> dict:
         latest.update(tensors)
+        choose_pattern(step + 1)
         return {}
 
+    choose_pattern(0)
     output = pipe(
         **text,
         num_frames=args.frames,
@@ -89,7 +109,7 @@ def generate(pipe: WanPipeline, args: argparse.Namespace, decode: bool) -> tuple
         num_inference_steps=args.steps,
         generator=generator,
         output_type="np" if decode else "latent",
-        callback_on_step_end=remember,
+        callback_on_step_end=after_step,
     )
     return latest["latents"], output.frames[0] if decode else None
 
@@ -110,6 +130,8 @@ def main() -> int:
     first = dist.get_rank() == 0
     pipe = (released_pipeline(args.model, device) if args.model else tiny_pipeline()).to(device)
     pipe.set_progress_bar_config(disable=not (first and args.model))
+    if args.sparse is not None:
+        convert(pipe)  # so that one rank can run the pattern too
     # Every rank does this, since one that waited for it could run into the group's timeout.
     expected = generate(pipe, args, decode=False)[0] if args.compare or not args.model else None
 

@@ -35,6 +35,22 @@ def test_the_latents_match_one_rank_and_only_the_first_saves(tmp_path):
     assert torch.load(tmp_path / "latents.pt").shape == (1, 16, 3, 6, 10)
 
 
+def _sparse(folder):
+    """The latents without a pattern, and with one after 3 and after 1 of the 4 steps."""
+    latents = []
+    for options in ([], *(["--sparse", "1,3,3", "--dense-steps", n] for n in "31")):
+        assert _main("--latents", f"{folder}/latents.pt", *options)[0] == 0
+        latents.append(torch.load(f"{folder}/latents.pt"))
+        torch.distributed.barrier()
+    return [(each - latents[0]).norm().item() for each in latents[1:]]
+
+
+@pytest.mark.more
+def test_the_sparse_option_keeps_its_first_steps_dense(tmp_path):
+    late, early = on_ranks(3, _sparse, tmp_path)[0]
+    assert 1e-4 < late < early
+
+
 def _save_two_stage_pipeline(folder):
     """Laid out as Wan 2.2 is released, with a timestep for each token too."""
     from diffusers import WanPipeline

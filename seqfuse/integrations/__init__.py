@@ -1,4 +1,4 @@
-"""Sequence parallelism for other libraries' models. Importing this imports none of them."""
+"""seqfuse within other libraries' models. Importing this imports none of them."""
 
 from seqfuse.integrations import diffusers
 

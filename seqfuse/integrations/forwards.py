@@ -10,11 +10,13 @@ from collections.abc import Callable, Mapping
 from types import MethodType
 from typing import Any, Protocol
 
+import torch
 from torch import nn
 
 from seqfuse.core.torch_internals import constant_when_compiled, remove_pre_hook
 
 ROUTE = "_seqfuse"  # the attribute that holds a module's route
+CLASS_FORWARD = "_seqfuse_class_forward"
 Forward = Callable[..., Any]
 Place = tuple[Any, str]  # an object, and its attribute that holds a forward
 
@@ -41,7 +43,7 @@ def without_route(
 ) -> Any:
     """What calling `module.forward` did before it had a route."""
     if replaced is None:
-        return class_forward(type(module))(module, *args, **kwargs)
+        return class_forward(module)(module, *args, **kwargs)
     return replaced(*args, **kwargs)
 
 
@@ -59,7 +61,7 @@ def set_route(module: nn.Module, route: Route, is_model: bool = False) -> None:
         setattr(*_innermost(module), ours)
         if isinstance(module, nn.MultiheadAttention):
             module.register_forward_pre_hook(_no_fast_path)
-    setattr(module, ROUTE, route)
+    vars(module).update({ROUTE: route, CLASS_FORWARD: type(module).forward})
 
 
 def _no_fast_path(module: nn.Module, arguments: tuple[object, ...]) -> None:
@@ -68,7 +70,8 @@ def _no_fast_path(module: nn.Module, arguments: tuple[object, ...]) -> None:
 
 def remove_route(module: nn.Module) -> None:
     """Undo `set_route`. Within a wrapper that cannot be opened, `routed` stays and does nothing."""
-    vars(module).pop(ROUTE, None)
+    for name in (ROUTE, CLASS_FORWARD):
+        vars(module).pop(name, None)
     remove_pre_hook(module, _no_fast_path)
     for holder, name in [*_places(module), (module, "_original_forward")]:
         found = vars(holder).get(name)
@@ -96,10 +99,14 @@ def unwrapped(model: Any) -> nn.Module:
     return model if peft_base is None else unwrapped(peft_base(model))
 
 
-@constant_when_compiled
-def class_forward(kind: Any) -> Forward:
-    """`kind.forward`, which Dynamo cannot look up on a class that is marked `allow_in_graph`."""
-    return kind.forward
+def class_forward(module: Any) -> Forward:
+    """The unbound forward of the module's class.
+
+    Dynamo cannot look it up on a class that is marked `allow_in_graph`, as many of diffusers' are.
+    """
+    if torch.compiler.is_compiling() and CLASS_FORWARD in module.__dict__:
+        return module.__dict__[CLASS_FORWARD]
+    return type(module).forward
 
 
 @constant_when_compiled

@@ -127,6 +127,8 @@ def _compiled_blocks(name, change):
         block.compile(fullgraph=name != "mochi", backend=counter)  # its processor reads its mask
     for _ in range(2):
         got = results(model, inputs, average=True)
+    for unused in got.keys() - results(stock, inputs).keys():  # the compiler gives those zeros
+        assert not got.pop(unused).any()
     assert_as_on_one_device(got, stock, inputs)
     return counter.frame_count
 

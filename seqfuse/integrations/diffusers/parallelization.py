@@ -150,7 +150,7 @@ class _Setup:
             stand_in = StandIn(module, adapters.stand_ins(module, self.adapter, parallel, inputs))
         if isinstance(replaced, MethodType):  # accelerate's autocast
             return replaced.__func__(stand_in, **inputs)
-        return forwards.class_forward(type(module))(stand_in, **inputs)
+        return forwards.class_forward(module)(stand_in, **inputs)
 
     def update_layers(self, model: nn.Module) -> None:
         """Reach the layers, also those that have been added or given another processor since."""
