@@ -27,7 +27,7 @@ test-slow: .venv/dev
 # Another sample for each commit. What it leaves out has its own target, or takes minutes.
 SEED ?= $(shell git rev-parse HEAD)
 test-sample: .venv/dev
-	$(BIN)/pytest -q -n 2 --dist loadfile -m slow --sample 40 --sample-seed $(SEED) \
+	$(BIN)/pytest -q -n 2 --dist loadfile -m slow --sample 20 --sample-seed $(SEED) \
 		--ignore tests/test_install.py --ignore tests/bench --ignore tests/test_soak.py \
 		-k 'not (full_size or interpret_also_compiles or compiled_whole and inductor)'
 

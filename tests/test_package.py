@@ -3,10 +3,12 @@ import importlib
 import os
 import pkgutil
 import re
+import sys
 from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import seqfuse
@@ -67,11 +69,17 @@ def _run_on_rank(snippets):
     """As under torchrun, except that the pool's process group exists already and is kept."""
     rank, size = str(dist.get_rank()), str(dist.get_world_size())
     with (
-        mock.patch.dict(os.environ, RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size),
+        mock.patch.dict(
+            os.environ, RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size
+        ),
         mock.patch("torch.distributed.init_process_group", _takes_cpu_tensors),
         mock.patch("torch.distributed.destroy_process_group"),
     ):
+        threads = torch.get_num_threads()
         _run(snippets)
+    if "accelerate" in sys.modules:  # a snippet may have set it up for the whole process
+        sys.modules["accelerate"].state.AcceleratorState._reset_state(reset_partial_state=True)
+        torch.set_num_threads(threads)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

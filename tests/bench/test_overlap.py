@@ -6,19 +6,13 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
-import torch
-import torch.distributed as dist
 
 from bench.__main__ import main
-from bench.link import Link
 from bench.overlap import command, rows, sparse, timeline, timing, traffic
 from bench.overlap.layers import Shard
-from bench.workloads import Workload
+from tests.bench.overlap_cases import LAYER, SMALL, real_link
 from tests.support.link import needs_namespace
 from tests.support.ranks import on_ranks
-
-SMALL = ["--grid", "2", "8", "16", "--width", "128", "--heads", "4", "--repeats", "1", "--emulate"]
-LAYER = Workload("dense", 1, (2, 3, 4), None, 16, 4, False, None)
 
 
 def run_of(tmp_path, *arguments):
@@ -56,11 +50,6 @@ def test_every_row(tmp_path, monkeypatch):
     assert [row["value"] for row in found if "temporal" in row["what"]] == [0, 0]
     assert [row["value"] for row in found if "second call" in row["what"]] == [0, 0]
     assert [row["met"] for row in found if "over the formula" in row["what"]] == [True, True]
-
-
-def real_link():
-    """Without a loopback, as on NCCL."""
-    return Link(dist.get_rank(), dist.get_world_size(), torch.device("cpu"), None, None)
 
 
 def race_on_a_real_link():

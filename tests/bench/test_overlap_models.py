@@ -11,7 +11,7 @@ from bench.overlap import model_rows, model_timing, rows, timing
 from bench.overlap.layers import Shard
 from bench.overlap.models import BLOCKS
 from bench.saved import saved_in_blocks
-from tests.bench.test_overlap import LAYER, SMALL, real_link
+from tests.bench.overlap_cases import LAYER, SMALL, real_link
 from tests.support.link import needs_namespace
 from tests.support.ranks import on_ranks
 

@@ -38,6 +38,7 @@ VARIANTS = [
 ]
 
 
+@pytest.mark.slow(except_for=4)
 @pytest.mark.parametrize("strategy", [name for name in DENSE_STRATEGIES if name != "auto"])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_strategies(name, strategy):

@@ -333,7 +333,7 @@ def cogvideox(variant, t, h, w):
     depth = 2 if "1.5" in variant else 1
     options = COGVIDEOX | {"sample_height": 2 * h, "sample_width": 2 * w}
     options["sample_frames"] = 4 * t * depth - 3
-    inputs, tokens = given(video(t * depth, h, w).transpose(1, 2)), t * h * w
+    inputs, tokens = given(torch.randn(B, t * depth, 4, 2 * h, 2 * w)), t * h * w
     if "rotary" in variant:
         options["use_rotary_positional_embeddings"] = True
         angles = (6 * torch.rand(tokens, 8)).repeat_interleave(2, -1)

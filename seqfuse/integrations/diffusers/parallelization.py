@@ -31,6 +31,8 @@ from seqfuse.ops import pattern_checks
 
 Model = TypeVar("Model")  # or a pipeline
 
+OTHERS = "seqfuse.parallelize_attention takes any model that calls scaled_dot_product_attention"
+
 _forward = forwards.routed  # as pickles name it
 
 
@@ -209,10 +211,10 @@ def _accepted(model: nn.Module, is_parallel: bool) -> _Setup:
     if wrapper is not None and not is_accelerates:
         raise TypeError(f"this {name} has had its forward replaced: call parallelize before that")
     hooks.refuse_unsupported(model, is_parallel)
-    if adapter is not None and not hasattr(model, forwards.ROUTE):
+    if adapter is not None:
         adapters.new_processors(model, adapter)
     for path, layer in _layers(model, kind.__name__) if adapter is None else ():
-        if not callable(layer.processor) and not hasattr(model, forwards.ROUTE):
+        if not callable(layer.processor) and type(layer.processor).__module__ != pickled.__name__:
             raise TypeError(
                 f"{path} has the attention processor {type(layer.processor).__name__}, which "
                 "cannot be called"
@@ -227,9 +229,6 @@ def _accepted(model: nn.Module, is_parallel: bool) -> _Setup:
         adapter, None, tuple(arguments), defaults, whole.unchecked(), "trust",
         kind.__name__, pattern, layers, uuid.uuid4().hex,
     )  # fmt: skip
-
-
-OTHERS = "seqfuse.parallelize_attention takes any model that calls scaled_dot_product_attention"
 
 
 def _known_class(model: nn.Module, is_parallel: bool) -> tuple[type[nn.Module], Adapter | None]:
