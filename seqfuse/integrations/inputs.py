@@ -109,6 +109,8 @@ def broadcast(inputs: Inputs, group: str, settings: str) -> Inputs:
 
 def with_whole_gradients(inputs: Inputs, group: str) -> Inputs:
     """The same values. Backward averages their gradients over the ranks, in one exchange."""
+    if not torch.is_grad_enabled():
+        return inputs
     leaves = nested.leaves(inputs)
     names = sorted(
         n for n, leaf in leaves.items() if isinstance(leaf, Tensor) and leaf.requires_grad

@@ -1,5 +1,6 @@
 """Tensors and numbers within dicts, lists and tuples, by names such as `image_rotary_emb.0`."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,7 +22,10 @@ def replaced(value: Any, new: Mapping[str, Any], name: str = "") -> Any:
         return value
     items = [replaced(item, new, path) for path, item in _items(value, name)]
     if isinstance(value, dict):
-        return dict(zip(value, items, strict=True))
+        other = {} if type(value) is dict else copy.copy(value)  # such as a `ModelOutput`
+        for key, item in zip(value, items, strict=True):
+            other[key] = item
+        return other
     return type(value)(*items) if hasattr(type(value), "_fields") else type(value)(items)
 
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from seqfuse.comm.gathering import Gathering
 from seqfuse.comm.group import SequenceParallel, rank_and_size
-from seqfuse.comm.plans.head_chunks import heads_on_rank
+from seqfuse.comm.plans.head_chunks import even_parts
+from seqfuse.core.autocast import autocast
 from seqfuse.core.records import replaced
 from seqfuse.layout.sparse.boxes import Sliding
 from seqfuse.ops import api
@@ -33,8 +34,8 @@ def attend_in_shares(
     units, per_unit = (k.shape[2], q.shape[2] // k.shape[2]) if axis == HEADS else (q.shape[1], 1)
     # No rank may be idle in a later chunk: a checkpoint would stop its recomputation early.
     chunks = max(1, min(parallel.chunks or CHUNKS, units // ranks))
-    parts = [ranks * rounds for rounds in _even_parts(units // ranks, chunks)]
-    counts = [_even_parts(part, ranks) for part in (parts[0] + units % ranks, *parts[1:])]
+    parts = [ranks * rounds for rounds in even_parts(units // ranks, chunks)]
+    counts = [even_parts(part, ranks) for part in (parts[0] + units % ranks, *parts[1:])]
     sizes = [count for chunk in counts for count in chunk]
     cut = _head_shares if axis == HEADS else _query_shares
     shares = cut(q, k, v, replaced(request, unfused=UNFUSED, seed_offset=rank), sizes)
@@ -43,10 +44,6 @@ def attend_in_shares(
         for share, chunk in zip(shares[rank::ranks], counts, strict=True)
     ]
     return torch.cat([chunk.wait() for chunk in arriving], axis).contiguous()
-
-
-def _even_parts(units: int, parts: int) -> list[int]:
-    return [heads_on_rank(units, part, parts) for part in range(parts)]
 
 
 def _by_heads(parallel: SequenceParallel, ranks: int, q: Tensor, k: Tensor, causal: bool) -> bool:
@@ -93,4 +90,4 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, request: api.Request) -> Tensor:
     if request.dropout_p > 0:
         draw_seed(q.device)
     others = [k, v] if request.bias is None else [k, v, request.bias]
-    return q + sum(tensor.sum() for tensor in others)
+    return autocast(q + sum(tensor.sum().to(q.dtype) for tensor in others))

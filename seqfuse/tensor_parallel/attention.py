@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from seqfuse.comm import collectives
 from seqfuse.comm.agreement import agree_once
 from seqfuse.comm.group import Group, existing_group, rank_and_size
-from seqfuse.comm.plans.head_chunks import heads_on_rank
+from seqfuse.comm.plans.head_chunks import even_parts
 from seqfuse.core import checks
 from seqfuse.core.autocast import autocast
 from seqfuse.lazy.context import LazyInitContext
@@ -41,7 +41,7 @@ class TensorParallelAttention(nn.Module):
         self.group_name, self.chunks = existing_group(group), chunks
         self.heads: int = attention.heads
         rank, ranks = rank_and_size(self.group_name)
-        counts = [heads_on_rank(self.heads, other, ranks) for other in range(ranks)]
+        counts = even_parts(self.heads, ranks)
         self.first_head, self.sliced_heads = sum(counts[:rank]), counts[rank]
 
         sizes = tuple(count * self.head_dim for count in counts)

@@ -127,6 +127,31 @@ def test_equally_seeded_ranks_draw_different_masks_and_stay_equally_seeded():
     assert first[0] == 4 and others == [first] * 2
 
 
+class Widening(nn.Module):
+    """Attention on float32 under autocast, with an input whose class must survive."""
+
+    def forward(self, given):
+        return F.scaled_dot_product_attention(*[given.first()] * 3)
+
+
+class Given(dict):
+    def first(self):
+        return self["x"]
+
+
+def _idle_under_autocast():
+    model, given = Widening(), Given(x=torch.randn(1, 2, 9, 4).to(DEVICE))
+    parallel = seqfuse.SequenceParallel(strategy="heads")
+    with torch.autocast(DEVICE.type, torch.bfloat16), EVERY_SIZE:
+        expected = model(given)
+        seqfuse.parallelize_attention(model, parallel, inputs="broadcast", modules=[model])
+        torch.testing.assert_close(model(given), expected)
+
+
+def test_a_rank_without_heads_under_autocast():
+    on_ranks(3, _idle_under_autocast)
+
+
 def _torch_encoder():
     layer = nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True)
     stock = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).to(DEVICE).eval()

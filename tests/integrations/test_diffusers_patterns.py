@@ -110,6 +110,29 @@ def test_bad_patterns_change_nothing():
     assert torch.equal(convert(model)(**inputs)[0], expected)
 
 
+def test_a_wrapper_around_forward_stays():
+    model, inputs = build("wan")
+    expected = -convert(model)(**inputs)[0]
+    model.forward = lambda inner=model.forward, **arguments: -inner(**arguments)[0]
+    assert torch.equal(set_pattern(model, None)(**inputs), expected)
+
+
+def test_a_forward_that_keeps_state_on_the_model_is_refused():
+    model, inputs = build("wan")
+    stock = type(model).forward
+
+    def counting(self, **arguments):
+        self.steps = 1
+        return stock(self, **arguments)
+
+    convert(model)
+    with (
+        mock.patch.object(type(model), "forward", counting),
+        pytest.raises(TypeError, match="keeps steps on the model"),
+    ):
+        model(**inputs)
+
+
 def test_tokens_that_are_no_grid_are_refused():
     pattern = seqfuse.Neighborhood((3, 3))
     with pytest.raises(TypeError, match="not one grid"):

@@ -45,12 +45,17 @@ def heads_on_rank(heads: int, rank: int, ranks: int) -> int:
     return heads // ranks + (rank < heads % ranks)
 
 
+def even_parts(count: int, parts: int) -> list[int]:
+    """`count` heads or other things, shared out as by `heads_on_rank`."""
+    return [heads_on_rank(count, part, parts) for part in range(parts)]
+
+
 def assign_heads(heads: int, ranks: int, chunks: int) -> tuple[Chunk, ...]:
     """At most `chunks` chunks of heads, cut from rounds in which each rank gets one head."""
     rounds = (heads + ranks - 1) // ranks
     chunks = min(chunks, rounds)
     cuts = [min(heads, rounds * chunk // chunks * ranks) for chunk in range(chunks + 1)]
     return tuple(
-        Chunk(first, tuple(heads_on_rank(end - first, rank, ranks) for rank in range(ranks)))
+        Chunk(first, tuple(even_parts(end - first, ranks)))
         for first, end in itertools.pairwise(cuts)
     )

@@ -13,7 +13,7 @@ from torch import Tensor
 from seqfuse.comm.group import ulysses_degree
 from seqfuse.comm.links import Link, default_chunks
 from seqfuse.comm.plans.geometry import Geometry
-from seqfuse.comm.plans.head_chunks import Chunk, assign_heads, heads_on_rank
+from seqfuse.comm.plans.head_chunks import Chunk, assign_heads, even_parts, heads_on_rank
 from seqfuse.comm.plans.plan import SavedSizes, ShardSummary, Traffic, Work
 from seqfuse.comm.plans.ring_segments import RingSegments, ring_segments
 from seqfuse.layout.heads import HeadLayout
@@ -129,7 +129,7 @@ class HeadsPlan:
 
     def _heads_of_ranks(self) -> Tensor:
         degree = self.ulysses_degree
-        counts = [heads_on_rank(self.geometry.key_heads, rank, degree) for rank in range(degree)]
+        counts = even_parts(self.geometry.key_heads, degree)
         return torch.tensor(counts * self.ring_degree, device="cpu")
 
     def _flops(self, pairs: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from seqfuse.comm.agreement import raising_together
@@ -98,7 +99,7 @@ def set_pattern(
         _check_pattern(inner, pattern, numbers)
     for inner in transformers:
         setup = dataclasses.replace(inner._seqfuse, pattern=pattern, layers=numbers)
-        forwards.set_route(inner, setup, is_model=True)
+        vars(inner)[forwards.ROUTE] = setup
     return model
 
 
@@ -136,8 +137,8 @@ class _Setup:
             _migrate(module)
             return module._seqfuse.call(module, replaced, args, kwargs)
         parallel = self.parallel
-        exchanges = parallel is not None and self.inputs != "trust"
-        with raising_together(parallel.group_name if parallel and exchanges else None):
+        peers = None if parallel is None or self.inputs == "trust" else parallel.group_name
+        with raising_together(peers):
             inputs = self._by_name(module, args, kwargs)
             hooks.refuse_unsupported(module, parallel is not None)
             self.update_layers(module)
@@ -152,7 +153,10 @@ class _Setup:
             stand_in = StandIn(module, adapters.stand_ins(module, self.adapter, parallel, inputs))
         if isinstance(replaced, MethodType):  # accelerate's autocast
             return replaced.__func__(stand_in, **inputs)
-        return forwards.class_forward(module)(stand_in, **inputs)
+        output = forwards.class_forward(module)(stand_in, **inputs)
+        if not torch.compiler.is_compiling():
+            stand_in.refuse_assignments()
+        return output
 
     def update_layers(self, model: nn.Module) -> None:
         """Reach the layers, also those that have been added or given another processor since."""

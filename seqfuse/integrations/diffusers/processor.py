@@ -92,8 +92,8 @@ def as_bias(attn: Any, mask: Tensor | None, x: Tensor, keys: int) -> Tensor | No
 
 
 def _refuse_extras(attn: Any) -> None:
-    for name in ("spatial_norm", "group_norm", "norm_cross", "residual_connection"):
-        if getattr(attn, name):
+    for name in (*fused.EXTRAS, "norm_cross"):
+        if getattr(attn, name, None):
             raise TypeError(f"seqfuse's Processor does not support an attention layer with {name}")
     if attn.rescale_output_factor != 1:
         raise TypeError("seqfuse's Processor does not support a rescale_output_factor")

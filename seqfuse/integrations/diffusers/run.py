@@ -32,6 +32,15 @@ class StandIn:
     def __getattr__(self, name: str) -> Any:
         return self._parts[name] if name in self._parts else getattr(self._original, name)
 
+    def refuse_assignments(self) -> None:
+        """Raise if attributes have been set, which the original would never get."""
+        if names := sorted(vars(self).keys() - {"_original", "_parts"}):
+            raise TypeError(
+                f"{type(self._original).__name__}.forward has been replaced by one that keeps "
+                f"{', '.join(names)} on the model, as TeaCache does. seqfuse cannot run that: use "
+                "one of diffusers' own caches"
+            )
+
 
 class Run:
     """The state of one call.

@@ -53,7 +53,10 @@ class Split:
         return self._together(text, tokens, dim)
 
     def mean(self, own: Tensor) -> Tensor:
-        """The mean over all tokens of `own[B, tokens, ...]`, with the same bits on every rank."""
+        """The mean over all tokens of `own[B, tokens, ...]`, with the same bits on every rank.
+
+        A sum over the ranks would send less, but count the filler, and the text once for each rank.
+        """
         return self.gather(own).mean((0, 1))
 
     def without_filler(self, own: Tensor) -> Tensor:
