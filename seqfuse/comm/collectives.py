@@ -68,9 +68,14 @@ def all_gather(
 ) -> Tensor:
     """Join the ranks' shards along `dim`. Its gradient is a reduce-scatter."""
     rows = x.movedim(dim, 0)
-    copies = rows.expand(len(sizes), *rows.shape).flatten(0, 1)
+    copies = for_each_rank(rows, len(sizes))
     whole: Tensor = all_to_all_rows(copies, [rows.shape[0]] * len(sizes), sizes, group, verify)
     return whole.movedim(0, dim).contiguous()
+
+
+def for_each_rank(rows: Tensor, ranks: int) -> Tensor:
+    """`rows` once for each rank, as an all-to-all sends them in an all-gather."""
+    return rows.expand(ranks, *rows.shape).flatten(0, 1)
 
 
 def own_shard(x: Tensor, dim: int, sizes: Sequence[int], group: str) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqfuse.comm.collectives import all_gather
+from seqfuse.comm.collectives import all_gather, for_each_rank
 from seqfuse.comm.executor import Exchange, Pending, Runtime
 from seqfuse.comm.group import by_name
 from seqfuse.comm.in_step import in_step
@@ -25,7 +25,7 @@ class Gathering:
             self.transfer, self.arriving = None, all_gather(x, dim, sizes, group)
             return
         rows = x.movedim(dim, 0)
-        copies = rows.expand(len(sizes), *rows.shape).flatten(0, 1)
+        copies = for_each_rank(rows, len(sizes))
         self.transfer = _Transfer([rows.shape[0]] * len(sizes), sizes, group)
         self.arriving = _Start.apply(copies, self.transfer)
 

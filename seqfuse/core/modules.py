@@ -33,11 +33,6 @@ def reason_to_call(
     return f"has a weight of type {type(weight).__name__}"
 
 
-def is_plain(module: nn.Module, kinds: tuple[type, ...] = LINEARS, replicas: bool = False) -> bool:
-    """Whether there is no `reason_to_call` the module."""
-    return reason_to_call(module, kinds, replicas) is None
-
-
 def takes_dtensors(module: nn.Module) -> bool:
     return any(is_dtensor(parameter) for parameter in module.parameters())
 

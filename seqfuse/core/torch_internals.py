@@ -2,7 +2,8 @@
 
 Code whose whole job is to extend one of PyTorch's mechanisms names that mechanism's internals
 itself: `core/derivatives.py`, `comm/ordering.py`, `comm/ordered_ops.py`, `ops/seed.py`,
-`ops/backends/pytorch/sdpa.py` and `lazy/context.py`.
+`ops/portable.py`, `ops/backends/pytorch/sdpa.py`, `lazy/context.py`, and in `integrations/`,
+`forwards.py`, `redirect.py`, `diffusers/hooks.py` and `transformers/mask.py`.
 """
 
 import contextlib

@@ -1,1 +1,1 @@
-"""The attention and linear ops: argument checks, autograd, backends, and one file per strategy."""
+"""The attention ops: argument checks, autograd, backends, and one file per strategy."""

@@ -4,7 +4,6 @@ Activations are `[outer, rows, features]` and are sharded along `rows`. Weights 
 All compute runs on the caller's stream.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,6 +16,7 @@ from seqfuse.comm import executor
 from seqfuse.comm.executor import Compute, Exchange, Start, Step, Wait
 from seqfuse.comm.group import by_name
 from seqfuse.comm.links import default_chunks, link_for
+from seqfuse.ops.projections import side_by_side
 
 # A run of this many rows is worth a matmul of its own. Shorter runs share one, and are copied.
 LONG_RUN = 256
@@ -62,7 +62,7 @@ class CollectiveMatmul:
         self, x: Tensor, layer: Affine, rows: Sequence[int], whole: Tensor | None, y: Tensor
     ) -> None:
         """Fill `y` with the layer's result on all ranks' `x`, and `whole`, if given, with x."""
-        shards, shape = _ranges(rows), (x.shape[0], sum(rows), x.shape[2])
+        shards, shape = side_by_side(rows), (x.shape[0], sum(rows), x.shape[2])
         own, count = shards[self.rank], self._pieces(math.prod(shape) * x.itemsize, max(rows))
 
         use = partial(_use_shard, layer, whole, y)
@@ -89,7 +89,7 @@ class CollectiveMatmul:
         self, x: Tensor, layer: Affine, rows: Sequence[int], y: Tensor, meanwhile: Meanwhile = None
     ) -> None:
         """`y` gets this rank's rows of the sum of the ranks' results, with one bias."""
-        shards = _ranges(rows)
+        shards = side_by_side(rows)
         count = self._pieces(x.shape[0] * x.shape[1] * y.shape[2] * y.itemsize, max(rows))
         partial_sum = layer._replace(bias=None)
         starts: list[Step] = []
@@ -143,7 +143,7 @@ class CollectiveMatmul:
         self, x: Tensor, layer: Affine, rows: Sequence[int], whole: Tensor | None, y: Tensor
     ) -> None:
         """`gather_matmul`, with each shard multiplied while it travels on to the next rank."""
-        order = [_ranges(rows)[(self.rank - hop) % self.size] for hop in range(self.size)]
+        order = [side_by_side(rows)[(self.rank - hop) % self.size] for hop in range(self.size)]
         held = [x.contiguous(), *_Parcels(x, [s.stop - s.start for s in order[1:]]).parts]
         steps: list[Step] = []
         for hop, (shard, where) in enumerate(zip(held, order, strict=True)):
@@ -154,7 +154,7 @@ class CollectiveMatmul:
 
     def ring_matmul_scatter(self, x: Tensor, layer: Affine, rows: Sequence[int], y: Tensor) -> None:
         """`matmul_scatter`, with each shard's sum growing as it travels towards its owner."""
-        order = [_ranges(rows)[(self.rank - 1 - hop) % self.size] for hop in range(self.size)]
+        order = [side_by_side(rows)[(self.rank - 1 - hop) % self.size] for hop in range(self.size)]
         lengths = [shard.stop - shard.start for shard in order]
         sums, arrived = [*_Parcels(y, lengths[:-1]).parts, y], _Parcels(y, lengths[1:]).parts
         layers = [layer._replace(bias=None)] * (self.size - 1) + [layer]
@@ -217,10 +217,6 @@ def _use_shard(layer: Affine, whole: Tensor | None, y: Tensor, shard: Tensor, wh
 
 def _add_sum(target: Tensor, inbox: _Parcels) -> None:
     target.add_(inbox.parts[0] if len(inbox.parts) == 1 else inbox.stacked().sum(0))
-
-
-def _ranges(lengths: Sequence[int]) -> list[slice]:
-    return [slice(*ends) for ends in itertools.pairwise(itertools.accumulate(lengths, initial=0))]
 
 
 def _piece(whole: slice, index: int, count: int) -> slice:

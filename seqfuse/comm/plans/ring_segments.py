@@ -56,7 +56,7 @@ class BlockPair(NamedTuple):
 class Pieces:
     """How the queries, or the keys, are cut and shared out."""
 
-    assignment: TokenAssignment  # to degree
+    assignment: TokenAssignment  # to ring ranks
     segments: tuple[tuple[Segment, ...], ...]  # of each ring rank, none of them empty
     order: Tensor | None  # [tokens]: sorts rows into their segments; None if they are
 

@@ -18,9 +18,9 @@ ABSENT = -(2**40)  # stays negative in any sum of numbers
 
 
 class Cut(NamedTuple):
-    """The coordinates of one axis that a walk covers, in tiles. Each is `[tiles, size]`."""
+    """The coordinates of one axis that a walk covers, in tiles."""
 
-    coordinates: Tensor  # -1 where a tile is not full
+    coordinates: Tensor  # [tiles, size]; -1 where a tile is not full
     outer: Intervals  # what any of a tile's intervals covers
     inner: Intervals  # what all of them do
 

@@ -22,6 +22,11 @@ class Attended(NamedTuple):
     out: Tensor  # [B, Lq, heads, D]
     lse: Tensor  # [B, Lq, heads]
 
+    def clear(self) -> None:
+        """Fill in what queries without keys get."""
+        self.out.zero_()
+        self.lse.fill_(-torch.inf)
+
 
 class Cotangents(NamedTuple):
     out: Tensor
@@ -128,8 +133,7 @@ class Backend(ABC):
                 inputs, spec = self._made_ready(inputs, spec)
             self._attend(inputs, result, spec)
         else:
-            result.out.zero_()
-            result.lse.fill_(-torch.inf)
+            result.clear()
 
     def attended(self, inputs: QKV, spec: Spec) -> Attended:
         """`attend`, into new tensors. The output's axes may lie in the order of those of q."""

@@ -96,7 +96,7 @@ class Strategy(ABC):
 
 
 class Exchanging(Strategy):
-    """A strategy that sends tokens out in chunks, attends, and sends the results back."""
+    """A strategy that exchanges tokens with the other ranks of its group."""
 
     def __init__(self, call: Call, spec: Spec, plan: Plan) -> None:
         super().__init__(call, spec)

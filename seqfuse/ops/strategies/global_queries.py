@@ -50,8 +50,7 @@ class GlobalQueries:
         if not self.exchanges:
             return
         if self.spec is None:
-            self.part.out.zero_()
-            self.part.lse.fill_(-torch.inf)
+            self.part.clear()
         else:
             self.backend.attend((inputs[0][:, self.rows], *inputs[1:]), self.part, self.spec)
         self.going[..., :-1], self.going[..., -1] = self.part

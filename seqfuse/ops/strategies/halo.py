@@ -115,8 +115,7 @@ class Halo(Exchanging):
         def queries() -> None:
             make_queries()
             ready.append(self.backend.transform_side(raw_q, 0, self.at_home))
-            kept.result.out.zero_()  # for queries that see no key
-            kept.result.lse.fill_(-torch.inf)
+            kept.result.clear()
             kept.ends.attend((ready[0], k, v))
 
         def attend(walk: SparseWalk | None, keys: Sequence[Tensor]) -> None:

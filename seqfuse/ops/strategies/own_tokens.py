@@ -1,4 +1,4 @@
-"""A rank's own tokens under `heads` and `ring`, before they leave and after they come back."""
+"""A rank's own tokens under `heads`, `ring` and `halo`: its shard, and the replicated ones."""
 
 from collections.abc import Sequence
 

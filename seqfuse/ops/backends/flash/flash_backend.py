@@ -46,8 +46,7 @@ class FlashAttention:
     def forward(self, inputs: QKV, result: Attended, spec: Spec) -> None:
         batches = _plan(inputs, spec)
         if not batches.covers_queries:
-            result.out.zero_()
-            result.lse.fill_(-torch.inf)
+            result.clear()
         for batch in batches.batches:
             out, lse, _ = _interface().flash_attn_varlen_func(
                 *_operands(inputs, batch, spec), **_options(batch, spec), return_attn_probs=True
