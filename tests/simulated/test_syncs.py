@@ -129,7 +129,7 @@ def test_a_parallelized_model(family):
 
 def test_a_model_that_checks_its_inputs_reads_only_their_fingerprint():
     for syncs in on_ranks(2, diffusers_model, "wan", "check"):
-        assert len(syncs) == 1 and "diffusers.packing" in syncs[0]
+        assert len(syncs) == 1 and "integrations.packing" in syncs[0]
 
 
 def as_product(line):
