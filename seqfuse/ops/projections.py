@@ -136,6 +136,12 @@ def by_stream(tensor: Tensor, streams: Sequence[Stream]) -> Sequence[Tensor]:
     return [tensor] if len(streams) == 1 else tensor.split([s.x.shape[1] for s in streams], 1)
 
 
+def k_and_v(kv: Tensor) -> tuple[Tensor, Tensor]:
+    """Views `[B, tokens, heads, D]` of the `[tokens, B, 2, heads, D]` in which both travel."""
+    k, v = kv.transpose(0, 1).unbind(2)
+    return k, v
+
+
 def as_matrix(tensor: Tensor) -> Tensor:
     """`[B, L, ...]` as `[B·L, features]`. It is a copy only if the samples lie apart."""
     samples, tokens, *features = tensor.shape

@@ -15,7 +15,6 @@ from seqfuse.layout.patterns import Sparse
 from seqfuse.layout.shards import Grid, chunk_sizes
 from seqfuse.layout.sparse.boxes import Boxes, ChunkCausal, Neighborhood, Sliding, Tiles
 from seqfuse.layout.sparse.given import TopBlocks
-from seqfuse.layout.sparse.rules import Listed, Runs
 from seqfuse.layout.spec import GLOBAL_TOKENS
 from seqfuse.ops.options import GROUPED_HEADS
 from seqfuse.tools import memory, plan_text
@@ -84,7 +83,7 @@ def kinds_for(geometry: Geometry) -> list[type[Plan]]:
     }
     if isinstance(pattern, Sparse):
         rule: type = type(pattern.rule)
-        name = {Tiles: "window", Listed: "BlockSparse", Runs: "Packed"}.get(rule, rule.__name__)
+        name = "window" if rule is Tiles else rule.__name__
         used |= {name: True, "causal": pattern.in_order, GLOBAL_TOKENS: any(pattern.ends)}
     features = {feature for feature, is_used in used.items() if is_used}
     return [kind for kind in registry.KINDS.values() if features <= kind.features]

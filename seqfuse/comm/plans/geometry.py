@@ -35,6 +35,11 @@ class Geometry:
     def head_layout(self) -> HeadLayout:
         return HeadLayout(self.heads, self.key_heads, self.head_dim)
 
+    @property
+    def attention_features(self) -> int:
+        """The features of one token's q, k, v and result together."""
+        return 2 * (self.heads + self.key_heads) * self.head_dim
+
     def members(self, grid: Grid) -> Members:
         """The group of each token of `grid`, which is `self.grid` or `self.key_grid`."""
         return self.pattern.members(grid)

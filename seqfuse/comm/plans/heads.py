@@ -48,8 +48,7 @@ class HeadsPlan:
         ring = ring_segments(geometry, geometry.ranks // degree)
         counts = ring.queries.assignment.counts, ring.keys.assignment.counts
         moves = degree > 1 or any(each.trace() != each.sum() for each in counts)
-        features = 2 * (geometry.heads + geometry.key_heads) * geometry.head_dim
-        per_token = geometry.samples * features * geometry.itemsize
+        per_token = geometry.samples * geometry.attention_features * geometry.itemsize
         per_rank = per_token * geometry.grid.tokens // geometry.ranks if moves else 0
         heads = assign_heads(geometry.key_heads, degree, chunks or default_chunks(per_rank, link))
         return cls(geometry, heads, ring, moves, overlap=chunks != 1)

@@ -78,7 +78,7 @@ def make_plan(geometry: Geometry, strategy: str, chunks: int | None, link: Link)
     return kind_of(strategy, geometry.ranks).make(geometry, strategy, chunks, link)
 
 
-def candidates(geometry: Geometry, kinds: Iterable[type[Plan]] = KINDS.values()) -> list[str]:
+def candidates(geometry: Geometry, kinds: Iterable[type[Plan]]) -> list[str]:
     """The strategies that `auto` weighs. If none of `kinds` offers itself, all of them."""
     offered = [name for kind in kinds for name in kind.candidates(geometry)]
     return offered or [name for name, kind in KINDS.items() if kind in kinds]

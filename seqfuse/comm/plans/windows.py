@@ -59,9 +59,7 @@ class WindowsPlan:
         foreign = (first != owner) | (last != owner)
         if chunks is None:
             moved = torch.bincount(source[source != owner[group]], minlength=ranks).max()
-            width = sum(
-                geometry.widths or [2 * (geometry.heads + geometry.key_heads) * geometry.head_dim]
-            )
+            width = sum(geometry.widths or [geometry.attention_features])
             depth = default_chunks(int(moved) * geometry.samples * width * geometry.itemsize, link)
             overlap = depth > 1 or not foreign.all()
         else:

@@ -14,6 +14,7 @@ from seqfuse.core import checks
 from seqfuse.core.dtypes import INTEGERS
 from seqfuse.layout.sparse.axis import numbers, outer_sum
 from seqfuse.layout.sparse.boxes import Shape, checked_grid, freeze
+from seqfuse.layout.sparse.tiling import strides_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +61,7 @@ class BlockSparse:
         check_tile(self.tile, len(shape))
         counts = tile_counts(shape, tuple(self.tile))
         check_lists(self.indices, self.counts, math.prod(counts))
-        strides = [math.prod(counts[axis + 1 :]) for axis in range(len(shape))]
+        strides = strides_of(counts)
         along = [numbers(n) // t * s for n, t, s in zip(shape, self.tile, strides, strict=True)]
         tile_of, tiles = outer_sum(along).flatten().to(device), math.prod(counts)
         listed = self.indices.long().where(counted(self.indices, self.counts), tiles)

@@ -77,6 +77,13 @@ class Strategy(ABC):
         sums: SpecGrads,
     ) -> None: ...
 
+    def _dout(self, dys: Sequence[Tensor], streams: Sequence[Stream], out: Tensor) -> Tensor:
+        """The cotangent of attention's result `out`, from those of the layer's results."""
+        dout = torch.empty_like(out)
+        for stream, dy, own in zip(streams, dys, by_stream(dout.flatten(2), streams), strict=True):
+            self.backend.project_tokens(dy, stream.out.transposed(), own)
+        return dout
+
     def _attend_backward_from(
         self,
         dys: Sequence[Tensor],
@@ -87,9 +94,7 @@ class Strategy(ABC):
         sums: SpecGrads,
     ) -> None:
         """Fill `dqkv` from the layer's cotangents, for tokens whose whole groups are here."""
-        dout = torch.empty_like(saved.out)
-        for stream, dy, own in zip(streams, dys, by_stream(dout.flatten(2), streams), strict=True):
-            self.backend.project_tokens(dy, stream.out.transposed(), own)
+        dout = self._dout(dys, streams, saved.out)
         inputs, grads = streams[0].qkv.split(saved.qkv), streams[0].qkv.split(dqkv)
         result = Attended(saved.out, saved.lse)
         self.backend.attend_backward(inputs, result, Cotangents(dout), grads, spec, sums)
@@ -106,7 +111,9 @@ class Exchanging(Strategy):
         self.saved_sizes = plan.saved_sizes(self.rank, call.options.save)
 
     def _run(self, chunked: AllToAllSchedule) -> None:
-        steps = schedule(chunked, overlap=self.call.options.chunks != 1)
+        self._run_steps(*schedule(chunked, overlap=self.call.options.chunks != 1))
+
+    def _run_steps(self, *steps: executor.Step) -> None:
         executor.run(steps, executor.runtime_for(self.group, self.call.device))
 
     @contextlib.contextmanager

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from seqfuse.comm import executor
 from seqfuse.comm.buffers.halo import halo_route
 from seqfuse.comm.executor import Compute, Exchange, Start, Step, Wait
 from seqfuse.comm.plans.halo import HaloPlan
@@ -19,7 +18,7 @@ from seqfuse.layout.sparse.walk import SparseWalk
 from seqfuse.layout.spec import Spec, SpecGrads
 from seqfuse.ops.backends.base import Attended, Cotangents, new_attended
 from seqfuse.ops.call import Call
-from seqfuse.ops.projections import QKV, Stream, StreamGrads, as_matrix, by_stream
+from seqfuse.ops.projections import QKV, Stream, StreamGrads, as_matrix, by_stream, k_and_v
 from seqfuse.ops.strategies.base import Exchanging, Operands, SavedBuffers
 from seqfuse.ops.strategies.global_queries import GlobalQueries
 from seqfuse.ops.strategies.own_tokens import OwnTokens
@@ -90,11 +89,7 @@ class Halo(Exchanging):
         sums: SpecGrads,
     ) -> None:
         kept, projection = self._kept(buffers), streams[0].qkv
-        dout = torch.empty_like(kept.result.out)
-        for stream, grad, own in zip(
-            streams, grads, by_stream(dout.flatten(2), streams), strict=True
-        ):
-            self.backend.project_tokens(grad.dy, stream.out.transposed(), own)
+        dout = self._dout([grad.dy for grad in grads], streams, kept.result.out)
 
         def meanwhile() -> None:
             for grad, out in zip(grads, by_stream(kept.result.out, streams), strict=True):
@@ -130,7 +125,7 @@ class Halo(Exchanging):
             Compute(0, "work on inner queries", lambda: attend(route.inner, (k, v))),
             *self._wait("halo", halo),
             Compute(
-                0, "work on outer queries", lambda: attend(route.outer, _k_and_v(kept.received))
+                0, "work on outer queries", lambda: attend(route.outer, k_and_v(kept.received))
             ),
             *self._wait("global parts", kept.ends.exchanges),
         )
@@ -164,7 +159,7 @@ class Halo(Exchanging):
         dq.zero_()
         kept.ends.offer(cotangents)
         halo = [exchange.reversed() for exchange in self._halo(coming, going)]
-        outer = route.outer, _k_and_v(kept.received), _k_and_v(going)
+        outer = route.outer, k_and_v(kept.received), k_and_v(going)
         self._run_steps(
             *self._start("global cotangents", kept.ends.exchanges),
             Compute(0, "work on outer queries", lambda: differentiate(*outer)),
@@ -182,7 +177,7 @@ class Halo(Exchanging):
         for rows, piece in zip(
             route.leaving.split(route.sent), coming.split(route.sent), strict=True
         ):
-            for total, values in zip(totals, _k_and_v(piece), strict=True):
+            for total, values in zip(totals, k_and_v(piece), strict=True):
                 total[:, rows] += values
         self.backend.transform_backward(raw_q, raw_k, dq, totals[0], self.at_home, sums)
         for grad, total in zip((dk, dv), totals, strict=True):
@@ -225,10 +220,3 @@ class Halo(Exchanging):
 
     def _wait(self, name: str, exchanges: Sequence[Exchange]) -> list[Step]:
         return [Wait(0, name, exchange) for exchange in exchanges if self.plan.overlap]
-
-    def _run_steps(self, *steps: Step) -> None:
-        executor.run(steps, executor.runtime_for(self.group, self.call.device))
-
-
-def _k_and_v(kv: Tensor) -> Sequence[Tensor]:
-    return kv.transpose(0, 1).unbind(2)

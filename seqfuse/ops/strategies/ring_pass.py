@@ -27,7 +27,7 @@ from seqfuse.ops.backends.base import (
     too_coarse,
     without_row_bias,
 )
-from seqfuse.ops.projections import QKV
+from seqfuse.ops.projections import QKV, k_and_v
 from seqfuse.ops.strategies.merge import Merge, weight_of
 
 
@@ -90,7 +90,7 @@ class RingPass:
         if self.spec.transforms:
             q, k = self.backend.transform(q, k, self.spec)
         self.q = self.queries.sorted(q)
-        for target, values in zip(_k_and_v(self.kv[0]), (k, v), strict=True):
+        for target, values in zip(k_and_v(self.kv[0]), (k, v), strict=True):
             target.copy_(self.keys.sorted(values))
 
     def _block_pairs(self, step: int) -> list[BlockPair]:
@@ -116,7 +116,7 @@ class RingPass:
             key_ranges=ranges and ranges.within(keys.first, keys.size),
             dropout=dropout and replace(dropout, entries=entries, first_key=keys.first),
         )
-        return (self.q[:, queries.rows], *_k_and_v(self.kv[step][keys.rows])), spec
+        return (self.q[:, queries.rows], *k_and_v(self.kv[step][keys.rows])), spec
 
     def _place(self, offset: int) -> int:
         return (self.ring_rank + offset) % self.ring.degree
@@ -195,7 +195,7 @@ class RingBackward(RingPass):
 
         def finish() -> None:
             dq = self.queries.unsorted(self.dq)
-            dk, dv = map(self.keys.unsorted, _k_and_v(self.dkv))
+            dk, dv = map(self.keys.unsorted, k_and_v(self.dkv))
             if self.spec.transforms:
                 self.backend.transform_backward(*self.inputs[:2], dq, dk, self.spec, sums)
             for grad, total in zip(grads, (dq, dk, dv), strict=True):
@@ -233,14 +233,9 @@ class RingBackward(RingPass):
                     sums = without_row_bias(sums, lse, None if dlse is None else weight * dlse)
             dq, dk, dv = (t.new_empty(t.shape) for t in inputs)
             self.backend.attend_backward(inputs, result, cotangents, (dq, dk, dv), spec, sums)
-            totals = self.dq[:, rows], *_k_and_v(dkv[block_pair.keys.rows])
+            totals = self.dq[:, rows], *k_and_v(dkv[block_pair.keys.rows])
             for total, grad in zip(totals, (dq, dk, dv), strict=True):
                 total.add_(grad)
-
-
-def _k_and_v(kv: Tensor) -> tuple[Tensor, Tensor]:
-    k, v = kv.transpose(0, 1).unbind(2)
-    return k, v
 
 
 def _within(bias: Tensor | None, block_pair: BlockPair) -> Tensor | None:
