@@ -55,7 +55,7 @@ def set_route(module: nn.Module, route: Route, is_model: bool = False) -> None:
     if vars(module).get("_original_forward") == stock:  # what accelerate unwraps a model to
         vars(module)["_original_forward"] = ours
     if not _is_routed(module):
-        if (replaced := replaced_forward(module)) is not None:
+        if (replaced := _wrapper(module)) is not None:
             around = functools.partial(routed, module, replaced_forward=replaced)
             ours = functools.update_wrapper(around, ours)
         setattr(*_innermost(module), ours)
@@ -65,7 +65,10 @@ def set_route(module: nn.Module, route: Route, is_model: bool = False) -> None:
 
 
 def _no_fast_path(module: nn.Module, arguments: tuple[object, ...]) -> None:
-    """A hook, since `nn.TransformerEncoderLayer` bypasses its attention unless a child has one."""
+    """A hook, since `nn.TransformerEncoderLayer` bypasses its attention unless a child has one.
+
+    It is not `seqfuse.convert`'s hook, which must stay when a route is removed.
+    """
 
 
 def remove_route(module: nn.Module) -> None:
@@ -83,10 +86,7 @@ def remove_route(module: nn.Module) -> None:
 
 def replaced_forward(module: nn.Module) -> Forward | None:
     """The wrapper, if any, that `set_route` would have to call since it cannot get beneath it."""
-    if _is_routed(module):
-        return None
-    found = getattr(*_innermost(module))
-    return None if found == _own_forward(module) else found
+    return None if _is_routed(module) else _wrapper(module)
 
 
 def unwrapped(model: Any) -> nn.Module:
@@ -165,6 +165,12 @@ def _innermost(module: nn.Module) -> Place:
         if getattr(getattr(*place, None), "__self__", None) is module:
             return place
     return module, "forward"
+
+
+def _wrapper(module: nn.Module) -> Forward | None:
+    """What is in the innermost place, unless that is the module's own forward."""
+    found = getattr(*_innermost(module))
+    return None if found == _own_forward(module) else found
 
 
 def _is_routed(module: nn.Module) -> bool:

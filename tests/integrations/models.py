@@ -1,5 +1,6 @@
 """Builds the models of `zoo.py`, and compares them with one device."""
 
+import contextlib
 import copy
 import functools
 from unittest import mock
@@ -164,3 +165,14 @@ def with_subclassed_processors(model):
             )
 
         layer.processor = type("Halving", (kind,), {"__call__": call})()
+
+
+@contextlib.contextmanager
+def mixed_precision():
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    try:
+        yield Accelerator(mixed_precision="bf16", cpu=DEVICE.type == "cpu")
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)

@@ -19,6 +19,7 @@ from tests.integrations.models import (
     assert_refused,
     build,
     layers_of,
+    mixed_precision,
     results,
 )
 from tests.support import DEVICE
@@ -255,17 +256,6 @@ def _blurred_over_frames():
 
 def test_a_blur_over_frames_needs_no_other_rank():
     on_ranks(3, _blurred_over_frames)
-
-
-@contextlib.contextmanager
-def mixed_precision():
-    from accelerate import Accelerator
-    from accelerate.state import AcceleratorState
-
-    try:
-        yield Accelerator(mixed_precision="bf16", cpu=DEVICE.type == "cpu")
-    finally:
-        AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def _prepared(name, first):

@@ -1,6 +1,7 @@
 """`set_pattern` against diffusers' own forward under a mask, and `restore`."""
 
 import copy
+import functools
 import math
 from unittest import mock
 
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 
 import seqfuse
 from seqfuse.integrations.diffusers import convert, parallelize, restore, set_pattern
-from tests.integrations.models import assert_as_on_one_device, build, results
+from tests.integrations.models import assert_as_on_one_device, build, mixed_precision, results
 from tests.support.ranks import on_ranks
 
 VIDEO, IMAGE = (3, 3, 4), (9, 4)
@@ -117,20 +118,21 @@ def test_a_wrapper_around_forward_stays():
     assert torch.equal(set_pattern(model, None)(**inputs), expected)
 
 
-def test_a_forward_that_keeps_state_on_the_model_is_refused():
+@pytest.mark.parametrize("how", ["eager", "accelerate", "compiled"])
+def test_a_forward_that_keeps_state_on_the_model_is_refused(how):
     model, inputs = build("wan")
     stock = type(model).forward
 
+    @functools.wraps(stock)
     def counting(self, **arguments):
         self.steps = 1
         return stock(self, **arguments)
 
-    convert(model)
-    with (
-        mock.patch.object(type(model), "forward", counting),
-        pytest.raises(TypeError, match="keeps steps on the model"),
-    ):
-        model(**inputs)
+    with mock.patch.object(type(model), "forward", counting), mixed_precision() as accelerator:
+        model = convert(accelerator.prepare_model(model) if how == "accelerate" else model)
+        model = torch.compile(model, backend="eager") if how == "compiled" else model
+        with pytest.raises(TypeError, match="keeps steps on the model"):
+            model(**inputs)
 
 
 def test_tokens_that_are_no_grid_are_refused():

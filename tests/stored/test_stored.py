@@ -12,6 +12,7 @@ import torch.distributed as dist
 import seqfuse
 from bench.tune import tuning_from
 from seqfuse.compat import opensora
+from seqfuse.integrations import diffusers as integration
 from seqfuse.kernels.runtime import launch, tuning_file
 from tests.stored import samples
 from tests.support import ON_GPU
@@ -52,6 +53,33 @@ def test_pickled_modules_and_state_dicts(release):
     classes |= on_ranks(samples.RANKS, check_rank, release)[0]
     if release.name == "0f1cd26":
         assert len(classes) == 18
+
+
+def check_first_use(release, family, use):
+    entry = load(release / f"rank-{dist.get_rank()}.pt")[family]
+    model = load(io.BytesIO(entry["pickled"]))
+    torch.compiler.reset()
+    if use == "compiled":
+        model = torch.compile(model, fullgraph=True, backend="aot_eager")
+    else:
+        model = getattr(integration, use)(model, *([None] if use == "set_pattern" else []))
+    for _ in range(2):
+        got = samples.results(model, *entry["call"])
+        torch.testing.assert_close(got, entry["results"], rtol=1e-4, atol=1e-4)
+
+
+@each_release
+@pytest.mark.parametrize("family", ["wan", "cogvideox", "latte"])
+@pytest.mark.parametrize("use", ["parallelize", "convert", "set_pattern", "restore"])
+def test_a_pickled_model_before_its_first_call(release, family, use):
+    on_ranks(samples.RANKS, check_first_use, release, family, use)
+
+
+@each_release
+@pytest.mark.more
+@pytest.mark.parametrize("family", ["wan", "cogvideox", "latte"])
+def test_a_pickled_model_compiled_before_its_first_call(release, family):
+    on_ranks(samples.RANKS, check_first_use, release, family, "compiled")
 
 
 def public_modules():

@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from seqfuse.comm.group import SequenceParallel
@@ -23,10 +24,9 @@ class Carrier:
 
     Args:
         value: the argument, as the model's own processor needs it on this rank.
-        rope: the same for the fused layer, over all tokens.
-        grid: of all tokens, if there is a `pattern`.
-        training: whether the model was called with gradients on.
         key: tells the models apart.
+        rope: `value` for the fused layer, over all tokens.
+        grid: of all tokens, if there is a `pattern`.
         reads: whether the layer is one of the blocks' `readers`.
     """
 
@@ -35,16 +35,16 @@ class Carrier:
         blocks: Blocks,
         split: Split,
         value: Any,
-        rope: Rope | None,
-        pattern: UserPattern | None,
-        grid: tuple[int, ...] | None,
-        training: bool,
         key: str,
+        *,
+        rope: Rope | None = None,
+        pattern: UserPattern | None = None,
+        grid: tuple[int, ...] | None = None,
         reads: bool = False,
     ) -> None:
         self.blocks, self.split, self.value, self.rope = blocks, split, value, rope
-        self.pattern, self.grid, self.training = pattern, grid, training
-        self.key, self.reads = key, reads
+        self.pattern, self.grid, self.key, self.reads = pattern, grid, key, reads
+        self.training = torch.is_grad_enabled()  # noted here, since a checkpoint may turn it off
 
     def sharded(self, request: Request, text: int) -> Request:
         """`request` for this rank's tokens, and so many tokens of `text` beside them."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from seqfuse.comm.collectives import all_gather
-from seqfuse.core.records import replaced
+from seqfuse.core import records
 from seqfuse.integrations import forwards
 from seqfuse.integrations.diffusers import attention_backend, fused, hooks
 from seqfuse.integrations.diffusers.carrier import Carrier
@@ -103,13 +103,13 @@ class _WithinProcessor(Redirect):
                 return call.in_torch()
             raise self.refusal("which attends more than once, or to other keys than its queries")
         bias = None if call.attn_mask is None else self._whole_mask(call.attn_mask, length)
-        return replaced(call, attn_mask=None).through(functools.partial(self._attend, bias))
+        return records.replaced(call, attn_mask=None).through(functools.partial(self._attend, bias))
 
     def _attend(
         self, bias: Tensor | None, q: Tensor, k: Tensor, v: Tensor, request: api.Request
     ) -> Tensor:
         carrier, split = self.carrier, self.carrier.split
-        request = replaced(request, bias=bias, unfused=self.reason)
+        request = records.replaced(request, bias=bias, unfused=self.reason)
         request = carrier.sharded(request, q.shape[1] - split.held)
         request = attention_backend.on_kernel(request, self.kernel, carrier)
         q, k, v = (split.without_filler(tensor) for tensor in (q, k, v))
@@ -135,7 +135,7 @@ class _WithinProcessor(Redirect):
         assert split.parallel is not None
         if request.bias is not None or request.causal:
             raise self.refusal("which masks the video's keys")
-        request = replaced(request, return_lse=True, unfused=self.reason)
+        request = records.replaced(request, return_lse=True, unfused=self.reason)
         out, lse = api.attend(q, split.without_filler(k), split.without_filler(v), request)
         own = torch.cat([out.to(lse.dtype), lse[..., None]], -1)[None]
         parts = all_gather(own, 0, [1] * len(split.sizes), split.parallel.group_name)

@@ -1,5 +1,6 @@
 """`parallelize`, `convert`, `set_pattern` and `restore`: what they check, and what they change."""
 
+import ctypes
 import dataclasses
 import importlib.util
 import inspect
@@ -9,7 +10,6 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from seqfuse.comm.agreement import raising_together
@@ -23,7 +23,7 @@ from seqfuse.integrations.diffusers import hooks, pickled
 from seqfuse.integrations.diffusers.adapter import Adapter
 from seqfuse.integrations.diffusers.layer import LayerRoute
 from seqfuse.integrations.diffusers.models import PLANS
-from seqfuse.integrations.diffusers.run import Run, StandIn
+from seqfuse.integrations.diffusers.run import ModelStandIn, Run
 from seqfuse.integrations.forwards import Forward
 from seqfuse.integrations.inputs import Inputs
 from seqfuse.layout.sparse import rules
@@ -33,8 +33,6 @@ from seqfuse.ops import pattern_checks
 Model = TypeVar("Model")  # or a pipeline
 
 OTHERS = "seqfuse.parallelize_attention takes any model that calls scaled_dot_product_attention"
-
-_forward = forwards.routed  # as pickles name it
 
 
 def parallelize(
@@ -133,9 +131,6 @@ class _Setup:
     def call(
         self, module: Any, replaced: Forward | None, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if self.adapter is not None and self.adapter.shard is pickled.shard:
-            _migrate(module)
-            return module._seqfuse.call(module, replaced, args, kwargs)
         parallel = self.parallel
         peers = None if parallel is None or self.inputs == "trust" else parallel.group_name
         with raising_together(peers):
@@ -150,13 +145,11 @@ class _Setup:
             stand_in = run.stand_in()
         else:
             assert parallel is not None
-            stand_in = StandIn(module, adapters.stand_ins(module, self.adapter, parallel, inputs))
+            parts = adapters.stand_ins(module, self.adapter, parallel, inputs)
+            stand_in = ModelStandIn(module, parts)
         if isinstance(replaced, MethodType):  # accelerate's autocast
             return replaced.__func__(stand_in, **inputs)
-        output = forwards.class_forward(module)(stand_in, **inputs)
-        if not torch.compiler.is_compiling():
-            stand_in.refuse_assignments()
-        return output
+        return forwards.class_forward(module)(stand_in, **inputs)
 
     def update_layers(self, model: nn.Module) -> None:
         """Reach the layers, also those that have been added or given another processor since."""
@@ -277,24 +270,34 @@ def _install(model: nn.Module, setup: _Setup) -> None:
         hooks.allow_layer_skipping(setup.adapter.processors)
 
 
+def _forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """The forward of the models that `pickled.py` describes, under the name that they store."""
+    _migrate(id(model))  # before Dynamo reads anything that this changes
+    return forwards.routed(model, *args, **kwargs)
+
+
 @constant_when_compiled
-def _migrate(model: Any) -> bool:
-    """Give a pickled model its plan in place of its adapter."""
-    before = model._seqfuse
-    setup = _accepted(model, False)
-    _install(model, dataclasses.replace(setup, parallel=before.parallel, inputs=before.inputs))
+def _migrate(address: int) -> bool:
+    """Give a pickled model its plan in place of its adapter, if it still has that.
+
+    It takes the model's `id`, since torch 2.11 cannot hand a module to an untraced function.
+    """
+    model = ctypes.cast(address, ctypes.py_object).value
+    before: Any = vars(model).get(forwards.ROUTE)
+    if isinstance(before, _Setup) and before.adapter and before.adapter.shard is pickled.shard:
+        setup = _accepted(model, False)
+        _install(model, dataclasses.replace(setup, parallel=before.parallel, inputs=before.inputs))
     return True
 
 
 def _check_pattern(model: Any, pattern: UserPattern | None, layers: tuple[int, ...] | None) -> None:
+    _migrate(id(model))
     setup, name = vars(model).get(forwards.ROUTE), type(model).__name__
     if not isinstance(setup, _Setup):
         raise TypeError(f"set_pattern needs a model after convert or parallelize, got a {name}")
     if setup.adapter is not None:
-        if setup.adapter.shard is not pickled.shard:
-            raise TypeError(f"set_pattern does not know the grid of a {name} with an Adapter")
-        _migrate(model)
-    plan = PLANS[model._seqfuse.plan]
+        raise TypeError(f"set_pattern does not know the grid of a {name} with an Adapter")
+    plan = PLANS[setup.plan]
     if pattern is not None and plan.grid is None:
         raise TypeError(f"set_pattern cannot be used on a {name}, whose tokens are not one grid")
     count = sum(len(blocks.of(model)) for blocks in plan.blocks if not blocks.whole)

@@ -32,14 +32,18 @@ class StandIn:
     def __getattr__(self, name: str) -> Any:
         return self._parts[name] if name in self._parts else getattr(self._original, name)
 
-    def refuse_assignments(self) -> None:
-        """Raise if attributes have been set, which the original would never get."""
-        if names := sorted(vars(self).keys() - {"_original", "_parts"}):
+
+class ModelStandIn(StandIn):
+    """What a model's forward gets as `self`. The model would never get an attribute set on it."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("_original", "_parts"):
             raise TypeError(
                 f"{type(self._original).__name__}.forward has been replaced by one that keeps "
-                f"{', '.join(names)} on the model, as TeaCache does. seqfuse cannot run that: use "
-                "one of diffusers' own caches"
+                f"{name} on the model, as TeaCache does. seqfuse cannot run that: use one of "
+                "diffusers' own caches"
             )
+        super().__setattr__(name, value)
 
 
 class Run:
@@ -79,8 +83,8 @@ class Run:
         """How the model's main stream is split now."""
         return self.splits.get(self.plan.blocks[-1].stream)
 
-    def stand_in(self) -> StandIn:
-        """What the model's forward gets as `self`."""
+    def stand_in(self) -> ModelStandIn:
+        """The model, with blocks and children that split and gather the tokens."""
         parts: Parts = {"_gradient_checkpointing_func": self._checkpointed, **self.adjusted}
         present = [blocks for blocks in self.plan.blocks if blocks.of(self.model)]
         number = 0
@@ -96,7 +100,7 @@ class Run:
         for name in dict.fromkeys([*self.gather, *self.plan.per_token]):
             if name:
                 parts[name.removesuffix(".*")] = self._child(name)
-        return StandIn(self.model, parts)
+        return ModelStandIn(self.model, parts)
 
     def split_stream(self, blocks: Blocks, x: Tensor) -> Tensor:
         """This rank's part of all tokens `x`, as a copy, since a view would keep them alive."""
@@ -169,8 +173,7 @@ class _ListState:
             self.tables = per_token.own_part(value, blocks.rope, split), rope
         pattern, grid = (run.pattern, run.grid) if is_sparse else (None, None)
         own = value if blocks.rope is None else self.tables[0]
-        training = torch.is_grad_enabled()
-        return Carrier(blocks, split, own, self.tables[1], pattern, grid, training, run.key)
+        return Carrier(blocks, split, own, run.key, rope=self.tables[1], pattern=pattern, grid=grid)
 
 
 class _Block(StandIn):
@@ -197,7 +200,7 @@ class _Block(StandIn):
         split = run.splits[blocks.stream]
         self._change(given.named, inner, split)
         if split.parallel is not None:
-            for hooked in (module, inner):
+            for hooked in (module,) if inner is module else (module, inner):
                 hooks.decide_together(hooked, split.mean, split.parallel.group_name)
         if checkpoint is None:
             output = module(*given.args, **given.kwargs)
@@ -224,17 +227,7 @@ class _Block(StandIn):
         carrier = self._shared.carrier(block, named, value, split, self._is_sparse)
         named[name] = {**(named.get(name) or {}), entry: carrier} if entry else carrier
         for name in blocks.readers.values():
-            named[name] = Carrier(
-                blocks,
-                split,
-                named.get(name),
-                None,
-                None,
-                None,
-                carrier.training,
-                carrier.key,
-                True,
-            )
+            named[name] = Carrier(blocks, split, named.get(name), carrier.key, reads=True)
 
 
 class _Child(StandIn):
