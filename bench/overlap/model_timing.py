@@ -13,7 +13,7 @@ from bench.link import Link
 from bench.measure import Step
 from bench.overlap.layers import Shard
 from bench.overlap.models import Model
-from bench.overlap.timing import TRANSFER_OVER_COMPUTE, in_rounds
+from bench.overlap.timing import COMPUTE, TRANSFER_OVER_COMPUTE, in_rounds
 from bench.overlap.transports import watched, without_transfer
 from bench.problem import TOLERANCE
 from bench.record import Json
@@ -22,7 +22,7 @@ from bench.workloads import Workload
 from seqfuse.integrations.diffusers import convert, parallelize
 
 OURS, THEIRS = "seqfuse", "diffusers"
-CALIBRATIONS = 5
+CALIBRATIONS = 6
 
 
 def measure(link: Link, layer: Workload, passes: Sequence[str], repeats: int) -> Json:
@@ -58,7 +58,9 @@ def _race(
     layer = functools.partial(shard.run, shard.ours("heads"), which)
     compute, rate = functools.partial(without_transfer, layer), None
     if link.loopback:
-        seconds = statistics.median(link.seconds(compute) for _ in range(CALIBRATIONS))
+        # In turn with the models, as in the rounds, so that a short spell of speed cannot set it.
+        turns = {name: (step, None) for name, step in {**steps, COMPUTE: compute}.items()}
+        seconds = statistics.median(link.in_turn(turns, CALIBRATIONS, warm=True)[COMPUTE])
         rate = shard.formula_bytes(which) / (TRANSFER_OVER_COMPUTE * seconds)
     # On a real link, "free" takes out the executor's exchanges, and diffusers has none of those.
     wanted = {OURS: ("free", "slow"), THEIRS: ("free", "slow") if rate else ("slow",)}
