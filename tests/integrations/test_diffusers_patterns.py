@@ -128,8 +128,11 @@ def test_a_forward_that_keeps_state_on_the_model_is_refused(how):
         self.steps = 1
         return stock(self, **arguments)
 
-    with mock.patch.object(type(model), "forward", counting), mixed_precision() as accelerator:
-        model = convert(accelerator.prepare_model(model) if how == "accelerate" else model)
+    with mock.patch.object(type(model), "forward", counting):
+        if how == "accelerate":
+            with mixed_precision() as accelerator:
+                model = accelerator.prepare_model(model)
+        convert(model)
         model = torch.compile(model, backend="eager") if how == "compiled" else model
         with pytest.raises(TypeError, match="keeps steps on the model"):
             model(**inputs)
