@@ -59,7 +59,7 @@ def _race(
     compute, rate = functools.partial(without_transfer, layer), None
     if link.loopback:
         # In turn with the models, as in the rounds, so that a short spell of speed cannot set it.
-        turns = {name: (step, None) for name, step in {**steps, COMPUTE: compute}.items()}
+        turns = {name: (step, None) for name, step in steps.items()} | {COMPUTE: (compute, None)}
         seconds = statistics.median(link.in_turn(turns, CALIBRATIONS, warm=True)[COMPUTE])
         rate = shard.formula_bytes(which) / (TRANSFER_OVER_COMPUTE * seconds)
     # On a real link, "free" takes out the executor's exchanges, and diffusers has none of those.
